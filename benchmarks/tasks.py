@@ -1,0 +1,142 @@
+"""Memory and pixel tasks, adapted for the scripts. Use them as --env-id benchmarks.tasks:ID."""
+
+import contextlib
+import importlib
+import itertools
+import os
+import sys
+from collections.abc import Iterator
+from types import ModuleType
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Discrete
+from gymnasium.wrappers import TransformObservation
+
+
+def import_extra(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ImportError(f'{error}. In the plainrl folder, run: pip install ".[memory]"') from None
+
+
+def without_velocity(base: str, keep: list[int], **kwargs: Any) -> gym.Env:
+    env = gym.make(base, **kwargs).unwrapped
+    space: Any = env.observation_space
+    return TransformObservation(env, lambda obs: obs[keep], Box(space.low[keep], space.high[keep]))
+
+
+def popgym(base: str, **kwargs: Any) -> gym.Env:
+    import_extra("popgym")
+    return gym.make(base, **kwargs).unwrapped
+
+
+def minigrid(base: str, **kwargs: Any) -> gym.Env:
+    """The symbolic view without the mission's text. Its cells hold codes, not amounts, so they are one-hot."""
+    import_extra("minigrid")
+    env = gym.make(base, **kwargs).unwrapped
+    env = import_extra("minigrid.wrappers").OneHotPartialObsWrapper(env)
+    space: Any = env.observation_space
+    return TransformObservation(env, lambda obs: obs["image"], Box(0, 1, space["image"].shape, np.uint8))
+
+
+class MiniWorld(gym.Wrapper):
+    """A MiniWorld env that needs no screen and can share a process with others.
+
+    MiniWorld keeps the walls in OpenGL display list 1, so all its envs in one process draw the walls of
+    whichever was reset last. While this one is at work, that number is redirected to a list of its own.
+    """
+
+    numbers = itertools.count(1000)
+
+    def __init__(self, base: str, **kwargs: Any) -> None:
+        os.environ.setdefault("LP_NUM_THREADS", "0")  # threads only slow Mesa down on frames this small
+        pyglet = import_extra("pyglet")
+        pyglet.options["debug_gl"] = False
+        if sys.platform == "linux" and "DISPLAY" not in os.environ:
+            pyglet.options["headless"] = True
+        self.module, self.number = import_extra("miniworld.miniworld"), next(self.numbers)
+        with self.own_walls(), contextlib.redirect_stdout(None):  # it prints its frame buffer's settings
+            super().__init__(gym.make(base, **{"window_width": 320, "window_height": 240, **kwargs}).unwrapped)
+
+    @contextlib.contextmanager
+    def own_walls(self) -> Iterator[None]:
+        names = vars(self.module)
+        calls = {name: names[name] for name in ("glNewList", "glCallList", "glDeleteLists")}
+        names.update({name: lambda _, *rest, f=f: f(self.number, *rest) for name, f in calls.items()})
+        try:
+            yield
+        finally:
+            names.update(calls)
+
+    def reset(self, **kwargs: Any) -> Any:
+        with self.own_walls():
+            return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        with self.own_walls():
+            return self.env.step(action)
+
+    def render(self) -> Any:
+        with self.own_walls():
+            return self.env.render()
+
+
+class Recall(gym.Env):
+    """One of four cues is shown at the first step. Naming it at the last step earns 1.
+
+    Every episode has the same length, so staying alive earns nothing, and without memory the best score
+    is 0.25. An observation is the cue (one-hot, then zeros) and the share of the episode that has passed.
+    """
+
+    observation_space = Box(0, 1, (5,))
+    action_space = Discrete(4)
+
+    def __init__(self, length: int = 10) -> None:
+        self.length = length
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.cue, self.t = self.np_random.integers(4), 0
+        return np.eye(5, dtype=np.float32)[self.cue], {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.t += 1
+        over = self.t == self.length
+        return np.float32([0, 0, 0, 0, self.t / self.length]), float(over and action == self.cue), over, False, {}
+
+
+class Dot(gym.Env):
+    """Say which quarter of a noisy frame holds a bright dot. A right answer earns 1 and chance is 0.25."""
+
+    action_space = Discrete(4)
+
+    def __init__(self, size: int = 16) -> None:
+        self.half, self.observation_space = size // 2, Box(0, 255, (size, size, 3), np.uint8)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.frame = self.np_random.integers(0, 100, self.observation_space.shape, np.uint8)
+        self.quarter = int(self.np_random.integers(4))
+        y, x = self.half * np.array(divmod(self.quarter, 2)) + self.np_random.integers(self.half - 1, size=2)
+        self.frame[y : y + 2, x : x + 2] = 255
+        return self.frame, {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return self.frame, float(action == self.quarter), True, False, {}
+
+
+def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> None:
+    gym.register(name, lambda **given: make(**given), max_episode_steps=limit, kwargs=kwargs)
+
+
+register("Dot-v0", Dot)
+register("Recall-v0", Recall)
+register("CartPoleNoVelocity-v1", without_velocity, 500, base="CartPole-v1", keep=[0, 2])
+register("PendulumNoVelocity-v1", without_velocity, 200, base="Pendulum-v1", keep=[0, 1])
+register("RepeatPreviousEasy-v0", popgym, base="popgym-RepeatPreviousEasy-v0")
+register("PositionOnlyCartPoleEasy-v0", popgym, base="popgym-PositionOnlyCartPoleEasy-v0")
+register("MemoryS9-v0", minigrid, base="MiniGrid-MemoryS9-v0", agent_view_size=3)
+register("MazeS2-v0", MiniWorld, base="MiniWorld-MazeS2-v0", obs_width=32, obs_height=24)
