@@ -20,5 +20,14 @@ EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
 EXPERIMENTS = {
     "ppo-cartpole": Experiment("ppo --env-id CartPole-v1", 500),
     "ppo-hopper": Experiment(f"ppo {HOPPER}", 3000, episodes=50),
+    "gail-hopper": Experiment(f"gail {HOPPER}", 0.95, "normalised", episodes=50, seeds=(1, 2, 3, 4, 5)),
+    "gail-swing": Experiment("gail --env-id MountainCar-v0 --demos @swing", 0.15, "length"),
+    "gail-fall": Experiment("gail --env-id CartPole-v1 --demos @fall", 0.15, "length"),
+    "gail-balance": Experiment("gail --env-id CartPole-v1 --demos @balance", 0.15, "length"),
+    "a2c-cartpole": Experiment("a2c --env-id CartPole-v1", 475),
+    "trpo-cartpole": Experiment("trpo --env-id CartPole-v1", 475),
+    "a2c-hopper": Experiment(f"a2c {HOPPER}", 1200, episodes=50),
+    "trpo-hopper": Experiment(f"trpo {HOPPER}", 3000, episodes=50),
+    **{f"{s}-dot": Experiment(f"{s} {TASK}Dot-v0", 0.95, "success") for s in ("a2c", "trpo", "ppo")},
     "ppo_lstm-maze": Experiment(f"ppo_lstm {TASK}MazeS2-v0", 0.96, "success", episodes=500),
 }

@@ -125,7 +125,7 @@ class Dot(gym.Env):
         return self.frame, {}
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
-        return self.frame, float(action == self.quarter), True, False, {}
+        return self.frame.copy(), float(action == self.quarter), True, False, {}
 
 
 def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> None:
