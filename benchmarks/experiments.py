@@ -14,7 +14,7 @@ class Experiment(NamedTuple):
 TASK = "--env-id benchmarks.tasks:"
 HOPPER = "--env-id Hopper-v4"
 
-EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
+EXPERTS: dict[str, str] = {  # trained on seed 100; the scripted ones are in scripted.py
 }
 
 EXPERIMENTS = {

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
@@ -24,9 +25,9 @@ def record(name: str, path: str | Path, episodes: int = 10) -> None:
             next_obs, reward, terminated, truncated, _ = env.step(action)
             rows.append((obs, action, reward, terminated, truncated))
             obs, ended = next_obs, terminated or truncated
-    seen, actions, rewards, terminations, truncations = zip(*rows)
-    np.savez(path, observations=seen, actions=actions, rewards=rewards, terminations=terminations, truncations=truncations)
+    columns: Any = dict(zip(("observations", "actions", "rewards", "terminations", "truncations"), zip(*rows)))
+    np.savez(path, **columns)
 
 
 if __name__ == "__main__":
-    record(*sys.argv[1:3])
+    record(sys.argv[1], sys.argv[2])

@@ -1,6 +1,6 @@
 """Run the experiments that have no result yet, and keep a small file for each in benchmarks/results.
 
-    python -m benchmarks.sweep --only hopper --workers 2
+python -m benchmarks.sweep --only hopper --workers 2
 """
 
 import fnmatch
@@ -13,6 +13,7 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import tyro
@@ -49,7 +50,7 @@ def demonstrations(name: str) -> Path:
     return path
 
 
-def provenance() -> dict[str, str]:
+def provenance() -> dict[str, Any]:
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True)
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text().splitlines() if x.startswith("model name")] if info.exists() else []

@@ -105,7 +105,8 @@ class Recall(gym.Env):
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         self.t += 1
         over = self.t == self.length
-        return np.float32([0, 0, 0, 0, self.t / self.length]), float(over and action == self.cue), over, False, {}
+        obs = np.array([0, 0, 0, 0, self.t / self.length], np.float32)
+        return obs, float(over and action == self.cue), over, False, {}
 
 
 class Dot(gym.Env):

@@ -22,7 +22,7 @@ if __package__ != "plainrl.algos.demos":  # not installed: common.py is two fold
     sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
     import common
 else:
-    from ... import common  # type: ignore
+    from plainrl import common  # type: ignore[no-redef]
 
 Arrays = dict[str, np.ndarray]
 require = common.require
@@ -82,7 +82,8 @@ def import_extra(name: str) -> Any:
 
 
 def check_size(size: float, max_gb: float) -> None:
-    require(size <= max_gb * 1e9, f"it unpacks to {size / 1e9:.3g} GB, over the limit of {max_gb:g}. Raise --max-demo-gb.")
+    gb = size / 1e9
+    require(gb <= max_gb, f"it unpacks to {gb:.3g} GB, over the limit of {max_gb:g}. Raise --max-demo-gb.")
 
 
 def join_episodes(episodes: list[Arrays]) -> Arrays:
@@ -108,7 +109,8 @@ def read_arrow(files: list[Path], max_gb: float) -> Arrays:
     for batch in (batch for file in files for batch in ipc.open_stream(str(file))):
         check_size(size := size + batch.nbytes, max_gb)
         columns = batch.select([key for key in batch.schema.names if meaning(key)])
-        episodes += [{key: np.asarray(x) for key, x in columns.slice(i, 1).to_pylist()[0].items()} for i in range(len(batch))]
+        for i in range(len(batch)):  # one at a time, since Python lists are bulky
+            episodes.append({key: np.asarray(x) for key, x in columns.slice(i, 1).to_pylist()[0].items()})
     return join_episodes(episodes)
 
 
@@ -159,7 +161,7 @@ def read_arrays(path: Path, max_gb: float) -> Arrays:
 def flatten_nested(data: Arrays, space: Any, name: str = "observations") -> np.ndarray:
     """The parts of a nested observation side by side, in the order that the env's are flattened in."""
     if isinstance(space, gym.spaces.Dict | gym.spaces.Tuple):
-        keys = space.spaces if isinstance(space, gym.spaces.Dict) else range(len(space))
+        keys: Any = space.spaces if isinstance(space, gym.spaces.Dict) else range(len(space))
         return np.hstack([flatten_nested(data, space[key], f"{name}/{key}") for key in keys])
     if space is None:  # no env: good enough to describe the file
         return np.hstack([data[key].reshape(len(data[key]), -1) for key in sorted(data) if "/" in key])
@@ -170,7 +172,7 @@ def flatten_nested(data: Arrays, space: Any, name: str = "observations") -> np.n
         return x.reshape(len(x), -1)
     rows = x.astype(space.dtype).reshape(-1, *space.shape)
     require((rows.ravel() == x.ravel()).all() and all(row in space for row in rows), f"{name} is not in {space}.")
-    return np.stack([gym.spaces.flatten(space, row) for row in rows])
+    return np.array([gym.spaces.flatten(space, row) for row in rows])
 
 
 def unstack(data: Arrays, space: Any) -> Arrays:
@@ -236,7 +238,7 @@ def to_our_layout(data: Arrays, env: Any) -> Arrays:
         obs = np.delete(obs, ends + np.arange(len(ends)), axis=0)
     elif len(obs) == count + 1:  # one stream, with the observation after its last step
         obs = obs[:-1]
-    kept = {key: data[key] for key in ("actions", "rewards", "format_version") if key in data}
+    kept: Arrays = {key: data[key] for key in ("actions", "rewards", "format_version") if key in data}
     if "env_id" in data and data["env_id"].size == 1:
         kept["env_id"] = data["env_id"].reshape(()).astype(str)
     return kept | {"observations": obs, "terminations": terminated, "truncations": truncated}
@@ -253,7 +255,12 @@ def read(path: Path, max_gb: float, env: Any = None) -> Arrays:
 
 
 def convert(
-    file: str, /, env_id: str | None = None, env_kwargs: str = "{}", output: str | None = None, max_demo_gb: float = 32.0
+    file: str,
+    /,
+    env_id: str | None = None,
+    env_kwargs: str = "{}",
+    output: str | None = None,
+    max_demo_gb: float = 32.0,
 ) -> None:
     """Print what a file of demonstrations holds, and convert it to our layout.
 
