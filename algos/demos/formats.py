@@ -254,6 +254,36 @@ def read(path: Path, max_gb: float, env: Any = None) -> Arrays:
         raise common.InputError(f"it is cut off or damaged ({type(error).__name__}: {error}).") from None
 
 
+def warn_of_doubts(data: Arrays, env: Any, path: Path) -> None:
+    """Signs that data of the right shape is meant for another env."""
+    if common.env_name(str(data.get("env_id", env.spec.id))) != common.env_name(env.spec.id):
+        common.notice(f"{path} was recorded on {data['env_id']}, not {env.spec.id}.")
+    for key, space in (("observations", env.seen), ("actions", env.sent)):
+        if isinstance(space, gym.spaces.Box):
+            x, low, high = data[key].reshape(len(data[key]), -1), space.low.ravel(), space.high.ravel()
+            margin = np.nan_to_num((high.astype(float) - low) / 4, posinf=1)
+            if (x.min(0) < low - margin).any() or (x.max(0) > high + margin).any():
+                common.notice(f"some {key} in {path} lie well outside the env's {space}.")
+
+
+def find(args: common.DemoArgs, recorder: str) -> Path:
+    """The file in this folder for the env, or another version of it. Failing that, say how to record one."""
+    name, folder = re.sub(r"[^\w.-]", "_", args.env_id.split(":")[-1]), Path(__file__).parent
+    for path in [*folder.glob(f"{name}.npz"), *sorted(folder.glob(f"{common.env_name(name)}-v*.npz"))]:
+        return path
+    started, run = Path(sys.argv[0]), f"runs/{name}-expert"
+    program = started.parent / (
+        f"{recorder}.py" if started.suffix == ".py" else f"plainrl-{recorder}".replace("_", "-")
+    )
+    kwargs = ["--env-kwargs", args.env_kwargs] if args.env_kwargs != "{}" else []
+    raise common.InputError(
+        f"There are no demonstrations for {args.env_id}. Make some with\n"
+        f"  {common.command(str(program), '--env-id', args.env_id, *kwargs, '--run-dir', run)}\n"
+        f"  {common.command(str(program), '--evaluate', run, '--save-demos', f'{name}.npz')}\n"
+        f"and then add --demos {name}.npz"
+    )
+
+
 def convert(
     file: str,
     /,
@@ -278,7 +308,8 @@ def convert(
         data = read(Path(file), max_demo_gb, env)
         common.check_demos(data)
         if env:
-            common.fit_demos(data["observations"], data["actions"], env, Path(file))
+            common.fit_demos(data["observations"], data["actions"], env)
+            warn_of_doubts(data, env, Path(file))
     except common.InputError as error:
         raise common.InputError(f"Cannot use the demonstrations {file}: {error}") from None
     ended = data["terminations"] | data["truncations"]
