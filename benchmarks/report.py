@@ -80,7 +80,8 @@ def scores(*scripts: str) -> str:
 
 
 def headlines() -> str:
-    return table("script, steps, measure, mean over seeds", [[row(name)[i] for i in (0, 2, 3, 5)] for name in HEADLINES])
+    rows = [[row(name)[i] for i in (0, 2, 3, 5)] for name in HEADLINES]
+    return table("script, steps, measure, mean over seeds", rows)
 
 
 def handover() -> str:

@@ -145,6 +145,7 @@ def read_arrays(path: Path, max_gb: float) -> Arrays:
         start = file.read(128)
     if start.startswith(b"\x89HDF"):
         return read_hdf5(path, max_gb)
+    names: list[str] = []
     pickled = start.startswith(b"\x80") or path.suffix in (".pkl", ".pickle") or b"'|O'" in start[:30]
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:  # torch.save writes a pickle inside a zip
@@ -152,7 +153,10 @@ def read_arrays(path: Path, max_gb: float) -> Arrays:
         pickled = any(name.endswith("/data.pkl") for name in names)
         require(pickled or "actions" in map(meaning, names), f"it holds {names[:12]}, but nothing named actions.")
     require(not pickled, common.PICKLE)
-    return common.read_npz(path, max_gb, meaning)
+    # Our own spelling wins, and a file with both of our flags has no use for `indices`.
+    unused = {key for key in names if key != meaning(key) in names}
+    unused |= {"indices"} if set(FLAGS[:2]) <= set(names) else set()
+    return common.read_npz(path, max_gb, lambda key: meaning(key) and key not in unused)
 
 
 # ---- Layouts
@@ -186,8 +190,9 @@ def unstack(data: Arrays, space: Any) -> Arrays:
         return data
     count, length = actions.shape[:2]
     data = data | {"observations": obs[:, :length]}
-    for key in set(FLAGS[:3]) & data.keys():
-        require(not data[key][:, :-1].any(), f"it has a row per episode, yet {key} is set before a row's end.")
+    for key in (key for key in FLAGS if key in data and data[key].ndim > 1):
+        inside = data[key][:, 1:] if key == "starts" else data[key][:, :-1]
+        require(not inside.any(), f"{key} is set inside a row of {data[key].shape}; expected a row per episode.")
     rows = {key: x.reshape(-1, *x.shape[2:]) for key, x in data.items() if x.shape[:2] == (count, length)}
     return data | rows | {"indices": np.arange(1, count) * length}
 
@@ -197,9 +202,9 @@ def episode_ends(data: Arrays, count: int, limit: float) -> tuple[np.ndarray, np
     flags, ended = {}, np.zeros(count, bool)
     if "indices" in data:
         indices = data["indices"]
-        in_order = indices.dtype.kind in "iu" and (np.diff([0, *indices.ravel().tolist(), count]) > 0).all()
+        in_order = (indices % 1 == 0).all() and (np.diff([0, *indices.ravel().tolist(), count]) > 0).all()
         require(in_order, f"indices must be whole, and rise from 1 to {count - 1}.")
-        ended[indices - 1] = ended[-1] = True
+        ended[indices.astype(int) - 1] = ended[-1] = True
     for key in (key for key in FLAGS if key in data):
         x = data[key].ravel()
         require(x.dtype.kind in "biuf" and (x == (x != 0)).all(), f"{key} holds values other than 0 and 1.")
@@ -269,7 +274,8 @@ def warn_of_doubts(data: Arrays, env: Any, path: Path) -> None:
 def find(args: common.DemoArgs, recorder: str) -> Path:
     """The file in this folder for the env, or another version of it. Failing that, say how to record one."""
     name, folder = re.sub(r"[^\w.-]", "_", args.env_id.split(":")[-1]), Path(__file__).parent
-    for path in [*folder.glob(f"{name}.npz"), *sorted(folder.glob(f"{common.env_name(name)}-v*.npz"))]:
+    versions = [] if ":" in args.env_id else sorted(folder.glob(f"{common.env_name(name)}-v*.npz"))
+    for path in [*folder.glob(f"{name}.npz"), *versions]:
         return path
     started, run = Path(sys.argv[0]), f"runs/{name}-expert"
     program = started.parent / (
@@ -278,7 +284,7 @@ def find(args: common.DemoArgs, recorder: str) -> Path:
     kwargs = ["--env-kwargs", args.env_kwargs] if args.env_kwargs != "{}" else []
     raise common.InputError(
         f"There are no demonstrations for {args.env_id}. Make some with\n"
-        f"  {common.command(str(program), '--env-id', args.env_id, *kwargs, '--run-dir', run)}\n"
+        f"  {common.command(str(program), '--env-id', args.env_id, *kwargs, '--seed', '100', '--run-dir', run)}\n"
         f"  {common.command(str(program), '--evaluate', run, '--save-demos', f'{name}.npz')}\n"
         f"and then add --demos {name}.npz"
     )
