@@ -39,12 +39,12 @@ def run_script(command: str, folder: Path, *flags: object) -> None:
 
 
 def demonstrations(name: str) -> Path:
-    """An expert's episodes, recorded on first use."""
+    """An expert's episodes, recorded on first use. Other libraries' files must be put there by hand."""
     path = RUNS / f"{name}.npz"
     with recording:
         if not path.exists() and name in EXPERTS:
             run_script(EXPERTS[name], RUNS / name, "--seed", 100, "--save-demos", path)
-        elif not path.exists():
+        elif not path.exists() and name in scripted.EXPERTS:
             RUNS.mkdir(parents=True, exist_ok=True)
             scripted.record(name, path)
     return path

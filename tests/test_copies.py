@@ -1,0 +1,49 @@
+"""A function that several scripts have is the same text in all, so a fix in one cannot miss the others."""
+
+import ast
+import collections
+import re
+from pathlib import Path
+
+from tests.helpers import ROOT, SCRIPTS, name
+
+OWN = {"Args", "train"}  # every script has its own
+RECURRENT = {"ppo_lstm", "trpo_lstm", "gail_lstm", "bc_lstm"}
+TRUST_REGION = {"trpo", "trpo_lstm"}
+VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
+    # They carry the LSTM's state, or read the trunk's features.
+    **dict.fromkeys(["Agent", "Rollout", "collect_rollout", "Batch", "make_batch", "ppo_loss"], [RECURRENT]),
+    **dict.fromkeys(["update_policy", "update_critic", "Discriminator", "update_discriminator"], [RECURRENT]),
+    "update": [RECURRENT, {"a2c"}],  # A2C takes one step
+    **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
+}
+
+
+def definitions():
+    found = collections.defaultdict(dict)
+    for script in SCRIPTS:
+        lines = Path(script.__file__).read_text().splitlines()
+        nodes = [(node, "") for node in ast.parse("\n".join(lines)).body]
+        for node, prefix in nodes:
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
+                first = min([node.lineno] + [decorator.lineno for decorator in node.decorator_list])
+                found[prefix + node.name][name(script)] = "\n".join(lines[first - 1 : node.end_lineno])
+                if node.name in ("Gaussian", "Categorical"):
+                    nodes += [(method, f"{node.name}.") for method in node.body]
+    return found
+
+
+def test_same_name_means_same_text():
+    for definition, copies in definitions().items():
+        groups = collections.defaultdict(set)
+        for script, text in copies.items():
+            groups[tuple(script in variant for variant in VARIANTS.get(definition, []))].add(text)
+        assert definition in OWN or all(len(texts) == 1 for texts in groups.values()), definition
+
+
+def test_every_script_is_tested_and_stands_alone():
+    assert {path.stem for path in ROOT.glob("algos/*.py")} == set(map(name, SCRIPTS))
+    for path in [*ROOT.glob("algos/**/*.py"), ROOT / "common.py"]:
+        text = path.read_text()
+        assert not re.search(r"^\s*(from|import) (algos|benchmarks)", text, re.MULTILINE), path
+        assert not re.search(r"\w\._(?!_|replace\b)\w", text), f"{path} uses a private name"

@@ -1,0 +1,114 @@
+"""Other people's envs: finding, stepping, seeding, evaluating and filming them."""
+
+import sys
+from pathlib import Path
+
+import imageio.v3 as iio
+import numpy as np
+import pytest
+import torch
+
+from algos import ppo
+from tests.helpers import build, flags, play, refused, shell, toy, train, weights
+
+
+def test_async_workers_give_the_same_transitions():
+    torch.set_num_threads(2)
+    torch.ones(500, 500) @ torch.ones(500, 500)  # starts the threads that make a forked worker hang
+    agent, envs, _ = build(ppo, **toy("Counter"), num_envs=1, vector="async")
+    rollout = play(ppo, agent, envs, 6)
+    envs.vector.close()
+    assert rollout.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2] and envs.episodes == [[3, 3], [3, 3]]
+    assert rollout.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
+    agents = [train(ppo, **toy("Spaces", obs="nested"), vector=vector)[0] for vector in ("sync", "async")]
+    assert weights(agents[0]).equal(weights(agents[1]))
+
+
+@pytest.mark.parametrize("vector", ["sync", pytest.param("async", marks=pytest.mark.slow)])
+def test_an_env_from_the_users_folder(vector):
+    Path("my_envs.py").write_text("import gymnasium\ngymnasium.register('Thing-v0', 'tests.envs:Counter')")
+    argv = flags(ppo, env_id="my_envs:Thing-v0", env_kwargs='{"length": 5}', vector=vector)
+    status, out, err = shell(ppo, *argv)
+    assert (status, err) == (0, "") and "Return over 2 episodes: 5 " in out
+
+
+def test_neighbouring_seeds_and_evaluation_share_no_stream():
+    firsts = []
+    for seed in (0, 1):
+        firsts += build(ppo, **toy("Match"), seed=seed, num_envs=4)[1].obs.ravel().tolist()
+        train(ppo, **toy("Match"), seed=seed, total_timesteps=0, eval_episodes=4, save_demos="d.npz")
+        firsts += np.load("d.npz")["observations"].ravel().tolist()
+    assert len(set(firsts)) == 16
+
+
+def test_evaluation_does_not_favour_short_episodes():
+    _, result = train(ppo, **toy("Uneven"), total_timesteps=0, eval_episodes=200, num_envs=8)
+    assert np.mean(result["eval_returns"]) == pytest.approx(20.5, abs=4)
+
+
+def test_an_endless_episode_is_cut_with_a_notice(capsys):
+    _, result = train(ppo, env_id="tests.envs:some/Endless-v0", eval_max_steps=20, save_demos="d.npz")
+    assert result["eval_lengths"] == [20, 20] and "--eval-max-steps" in capsys.readouterr().err
+    assert np.flatnonzero(np.load("d.npz")["truncations"]).tolist() == [19, 39]
+
+
+def test_recorded_observations_survive_an_env_that_reuses_its_array():
+    train(ppo, **toy("Counter"), save_demos="d.npz")
+    assert np.load("d.npz")["observations"].ravel().tolist() == [0, 1, 2, 0, 1, 2]
+
+
+def test_copies_that_disturb_each_other_get_a_process_each(capsys):
+    _, envs, _ = build(ppo, **toy("SharedCanvas"))
+    first = envs.obs
+    frames = envs.step(np.zeros((2, 1), int))[0]
+    envs.vector.close()
+    assert (frames == first).all() and (frames[0] != frames[1]).any() and "disturb" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "reason"),
+    [
+        ({"env_id": "CartPol-v1"}, "Did you mean: `CartPole`"),
+        ({"env_id": "no_such_module:Thing-v0"}, "no_such_module"),
+        ({"env_id": "a:b:c"}, "module:ID"),
+        ({"env_id": "tests.envs:OldGym-v0"}, "gymnasium.Env"),
+        ({"env_id": "uses_gym:Thing-v0"}, "old gym"),
+        ({"env_kwargs": '{"gravity": 1}'}, "gravity"),
+        ({"env_id": "benchmarks.tasks:MemoryS9-v0"}, r'pip install "\.\[memory\]"'),
+        (toy("Toy") | {"video": "film.gif"}, "Cannot film"),
+    ],
+)
+def test_an_env_that_cannot_be_made_gets_a_useful_message(settings, reason, monkeypatch):
+    Path("uses_gym.py").write_text("import gym")
+    monkeypatch.setitem(sys.modules, "minigrid", None)
+    with refused(reason):
+        train(ppo, **settings)
+
+
+def test_a_video_shows_the_evaluation():
+    _, result = train(ppo, video="film.gif", eval_episodes=1)
+    frames = iio.imread("film.gif")
+    assert 1 < len(frames) <= result["eval_lengths"][0] and (frames[0] != frames[-1]).any()
+
+
+@pytest.mark.slow
+def test_mujoco_is_filmed_without_a_screen(monkeypatch):
+    pytest.importorskip("imageio_ffmpeg")
+    monkeypatch.delenv("DISPLAY", raising=False)
+    env = {"env_id": "Hopper-v4", "env_kwargs": '{"width": 64, "height": 64}'}
+    status, _, err = shell(ppo, *flags(ppo, **env, video="film.mp4", eval_episodes=1))
+    assert (status, err) == (0, "") and iio.imread("film.mp4")[0].std() > 10
+
+
+@pytest.mark.parametrize(
+    ("method", "old", "reason"),
+    [
+        ("reset", lambda self: np.zeros(1), "old gym"),
+        ("reset", lambda self, **_: np.zeros(1), "old gym"),
+        ("observe", lambda self: np.zeros(2), "gave 2 observation values"),
+    ],
+)
+def test_a_half_ported_env_is_refused(method, old, reason, monkeypatch):
+    monkeypatch.setattr(f"tests.envs.Toy.{method}", old)
+    with refused(reason):
+        train(ppo, **toy("Toy"))

@@ -1,0 +1,74 @@
+"""The headline job starts wherever a user may have put the project."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, SCRIPTS, name
+
+JOB = ["--env-id", "Hopper-v4", "--total-timesteps", "64", "--num-envs", "2", "--num-steps", "32"]
+pytestmark = pytest.mark.slow
+
+
+def run(*argv):
+    env = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    done = subprocess.run(list(map(str, argv)), env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def assert_starts(*argv):
+    done = run(*argv, *JOB)
+    assert "the expert's is 3" in done.stdout and done.stderr == ""
+
+
+def copy_of_the_project():
+    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
+    return Path(shutil.copytree(ROOT, "project", ignore=ignored)).resolve()
+
+
+def install(source):
+    """Into a new environment, which borrows only the dependencies from this one."""
+    run(sys.executable, "-m", "venv", "--without-pip", "venv")
+    run(sys.executable, "-m", "pip", "--python", "venv/bin/python", "install", "--no-deps", source)
+    (site,) = Path("venv").glob("lib/python*/site-packages")
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
+    shutil.rmtree("project")
+    return Path("venv/bin").resolve()
+
+
+def test_from_a_checkout_in_another_folder():
+    assert_starts(sys.executable, ROOT / "algos/gail.py")
+
+
+def test_from_a_copy_of_two_files():
+    Path("idea").mkdir()
+    Path("common.py").write_text("raise SystemExit('the copy beside the script must win')")
+    for file in ("algos/gail.py", "common.py"):
+        shutil.copy(ROOT / file, "idea")
+    assert_starts(sys.executable, "idea/gail.py", "--demos", ROOT / "algos/demos/Hopper-v4.npz")
+
+
+def test_from_a_wheel():
+    run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--wheel-dir", ".", copy_of_the_project())
+    (wheel,) = Path().glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        assert {file.split("/")[0] for file in archive.namelist() if ".dist-info" not in file} == {"plainrl"}
+    scripts = install(wheel)
+    assert_starts(scripts / "plainrl-gail")
+    assert all((scripts / f"plainrl-{name(script)}".replace("_", "-")).exists() for script in SCRIPTS)
+    bad = subprocess.run([scripts / "plainrl-gail", "--demos", "absent.npz"], capture_output=True, text=True)
+    assert bad.returncode == 2 and "no such file" in bad.stderr  # formats.py raises the installed common's error
+
+
+def test_from_a_git_url():
+    project = copy_of_the_project()
+    for command in (["init"], ["add", "."], ["commit", "--message", "copy"]):
+        run("git", "-C", project, "-c", "user.name=test", "-c", "user.email=test@example.com", *command)
+    assert_starts(install(f"git+{project.as_uri()}") / "plainrl-gail")

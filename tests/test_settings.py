@@ -1,0 +1,102 @@
+"""Flags: precedence, refusals, and what the user sees."""
+
+import dataclasses
+import os
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import common
+from algos import gail, ppo
+from tests.helpers import SCRIPTS, each, flags, main, refused, shell, toy, train
+
+IMPOSSIBLE = [
+    ("num_envs", 0),
+    ("num_steps", -1),
+    ("gamma", 1.01),
+    ("gae_lambda", float("nan")),
+    ("learning_rate", 0),
+    ("learning_rate", float("inf")),
+    ("ent_coef", float("nan")),
+    ("init_log_std", float("-inf")),
+    ("total_timesteps", 15),
+    ("total_timesteps", -1),
+    ("epochs", -1),
+    ("seed", -1),
+    ("eval_episodes", -1),
+    ("demo_subsample", 0),
+    ("torch_threads", 0),
+    ("device", "cuda:99"),
+    ("device", "abacus"),
+    ("env_kwargs", "{g: 1}"),
+    ("env_kwargs", "[1]"),
+    ("video", "film.avi"),
+]
+
+
+@each(SCRIPTS)
+def test_impossible_values_are_refused_before_a_folder_is_made(script):
+    for key, value in IMPOSSIBLE:
+        if hasattr(script.Args, key):
+            with refused("--" + key.replace("_", "-")):
+                train(script, **{key: value}, demos="unread.npz", run_dir="run")
+    assert not Path("run").exists()
+
+
+def test_an_output_that_cannot_be_written_is_refused_before_training():
+    Path("file").touch()
+    for settings in ({"save_demos": "file/d.npz"}, {"save_demos": "."}, {"run_dir": "file"}):
+        with refused("Cannot write"):
+            train(ppo, **settings)
+    with refused("--eval-episodes"):
+        train(ppo, save_demos="d.npz", eval_episodes=0)
+
+
+def test_defaults_then_preset_then_run_then_flags():
+    presets = {"Pendulum": {"gamma": 0.5, "gae_lambda": 0.5, "clip_coef": 0.5}}
+    args = common.parse(ppo.Args, presets, ["--env-id", "gymnasium:Pendulum-v1", "--gamma", str(ppo.Args.gamma)])
+    assert (args.gamma, args.gae_lambda, args.vf_coef) == (ppo.Args.gamma, 0.5, ppo.Args.vf_coef)
+    train(ppo, env_id="Pendulum-v1", gamma=0.7, gae_lambda=0.7, run_dir="run", save_demos="d.npz")
+    args = common.parse(ppo.Args, presets, ["--resume", "run", "--gamma", "0.9"])
+    assert (args.env_id, args.gamma, args.gae_lambda, args.save_demos) == ("Pendulum-v1", 0.9, 0.7, None)
+
+
+@each(SCRIPTS)
+def test_presets_name_real_flags_and_every_flag_has_help(script, capsys):
+    names = {field.name for field in dataclasses.fields(script.Args)}
+    assert all(preset.keys() <= names for preset in script.PRESETS.values())
+    with pytest.raises(SystemExit, match="0"):
+        main(script, "--help")
+    text = capsys.readouterr().out
+    assert all("--" + name.replace("_", "-") in text for name in names) and "a Gymnasium id" in text
+
+
+def test_runs_that_would_do_nothing_say_so(capsys):
+    train(ppo, run_dir="run", eval_episodes=0)
+    assert main(ppo, "--evaluate", "run")[1]["eval_returns"]
+    main(ppo, "--resume", "run")
+    train(ppo, init_from="run")
+    err = capsys.readouterr().err
+    assert "complete at step 32" in err and "within --critic-warmup" in err
+
+
+def test_an_id_stays_text_in_the_folder_name():
+    main(ppo, *flags(ppo, env_id="tests.envs:some/Endless-v0", eval_episodes=0))
+    (folder,) = os.listdir("runs")
+    assert folder.startswith("tests.envs_some_Endless-v0__ppo__1__")
+
+
+def test_a_notebooks_values_can_be_saved_and_loaded():
+    train(ppo, run_dir=Path("run"), gamma=np.float64(0.9), num_steps=np.int64(8))
+    assert common.load_checkpoint("run")["args"]["gamma"] == 0.9
+
+
+def test_bad_input_is_one_message_and_status_2():
+    status, out, err = shell(gail, "--env-id", "Hopper-v4", "--gamma", "2")
+    assert (status, out, err) == (2, "", "error: --gamma is 2.0; it must be from 0 to 1.\n")
+
+
+def test_the_envs_own_exception_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError), common.report_errors():
+        train(ppo, **toy("Faulty", fault="exception", at=3))

@@ -1,0 +1,80 @@
+"""The adapted tasks of benchmarks/tasks.py."""
+
+import subprocess
+import sys
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+from algos import ppo_lstm
+from benchmarks import tasks  # noqa: F401
+from tests.helpers import ROOT, train
+
+FRAMES = """
+import sys, numpy as np, common
+env_id = sys.argv[1]
+args = common.RunArgs(env_id, '{"obs_width": 32, "obs_height": 24}')
+actions = np.random.default_rng(0).integers(3, size=(120, 4, 1))
+envs = common.Envs(args, 4)
+together = [envs.obs] + [(envs.step(a), envs.obs)[1] for a in actions]
+envs.vector.close()
+for i, seed in enumerate(np.random.SeedSequence([args.seed, 0, 0]).generate_state(4).tolist()):
+    env = common.make_env(common.RunArgs("miniworld:MiniWorld-MazeS2-v0", args.env_kwargs))
+    solo = [env.reset(seed=seed)[0]]
+    for action in actions[:, i, 0]:
+        obs, _, terminated, truncated, _ = env.step(action)
+        solo.append(env.reset()[0] if terminated or truncated else obs)
+    assert np.array_equal(solo, np.array(together)[:, i]) and np.std(solo) > 10
+print(type(envs.vector).__name__)
+"""
+
+
+@pytest.mark.parametrize(
+    ("adapted", "base", "keep"),
+    [("CartPoleNoVelocity-v1", "CartPole-v1", [0, 2]), ("PendulumNoVelocity-v1", "Pendulum-v1", [0, 1])],
+)
+def test_only_the_velocities_are_hidden(adapted, base, keep):
+    ours, theirs = gym.make(adapted), gym.make(base)
+    assert ours.spec.max_episode_steps == theirs.spec.max_episode_steps
+    np.testing.assert_array_equal(ours.reset(seed=0)[0], theirs.reset(seed=0)[0][keep])
+
+
+def test_recall_pays_only_for_naming_the_cue_at_the_end():
+    env = gym.make("Recall-v0")
+    for error in (0, 1):
+        cue = env.reset(seed=3)[0].argmax()
+        steps = [env.step((cue + error) % 4) for _ in range(10)]
+        assert [step[1:3] for step in steps] == [(0, False)] * 9 + [(1 - error, True)]
+        assert not any(step[0][:4].any() for step in steps)
+
+
+def test_the_dot_is_in_the_quarter_that_pays():
+    env = gym.make("Dot-v0")
+    for seed in range(20):
+        y, x, _ = np.argwhere(env.reset(seed=seed)[0] == 255).mean(0)
+        assert env.step(2 * (y > 8) + (x > 8))[1] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("task", "package"),
+    [("RepeatPreviousEasy-v0", "popgym"), ("PositionOnlyCartPoleEasy-v0", "popgym"), ("MemoryS9-v0", "minigrid")],
+)
+def test_memory_tasks_train(task, package):
+    pytest.importorskip(package)
+    assert train(ppo_lstm, env_id=f"benchmarks.tasks:{task}")[1]["steps"] == 32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("env_id", "vector"),
+    [("benchmarks.tasks:MazeS2-v0", "SyncVectorEnv"), ("miniworld:MiniWorld-MazeS2-v0", "AsyncVectorEnv")],
+)
+def test_several_mazes_give_the_frames_of_solo_runs(env_id, vector, monkeypatch):
+    pytest.importorskip("pyglet")
+    monkeypatch.delenv("DISPLAY", raising=False)
+    if env_id.startswith("miniworld"):  # ours must need no set-up
+        monkeypatch.setenv("PYGLET_HEADLESS", "1")
+    done = subprocess.run([sys.executable, "-c", FRAMES, env_id], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0 and vector in done.stdout, done.stderr
