@@ -13,6 +13,7 @@ class Experiment(NamedTuple):
 
 TASK = "--env-id benchmarks.tasks:"
 HOPPER, CARTPOLE, PENDULUM = "--env-id Hopper-v4", "--env-id CartPole-v1", "--env-id Pendulum-v1"
+FROM_GAIL = "--init-from runs/benchmarks/gail-hopper__{seed} --total-timesteps 100000"  # measure gail-hopper first
 
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "wobbly": f"ppo_lstm {TASK}CartPoleNoVelocity-v1 --total-timesteps 20000 --eval-episodes 50",
@@ -39,6 +40,7 @@ EXPERIMENTS = {
     "gail-balance": Experiment(f"gail {CARTPOLE} --demos @balance", 0.15, "length"),
     "gail-foreign-cartpole": Experiment(f"gail {CARTPOLE} --demos @imitation_cartpole", 450),
     "gail-foreign-pendulum": Experiment(f"gail {PENDULUM} --demos @stable_baselines_pendulum", -200),
+    "ppo-tuned": Experiment(f"ppo {HOPPER} {FROM_GAIL} --gamma 0.997 --gae-lambda 0.98", episodes=50),
     **with_control("ppo_lstm-repeat", f"ppo_lstm {TASK}RepeatPreviousEasy-v0", 0.98),
     **with_control("ppo_lstm-position", f"ppo_lstm {TASK}PositionOnlyCartPoleEasy-v0", 0.98),
     **with_control("ppo_lstm-pendulum", f"ppo_lstm {TASK}PendulumNoVelocity-v1", -180),

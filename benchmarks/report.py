@@ -9,9 +9,9 @@ import json
 import re
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
 
+import common
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sweep import RESULTS, ROOT
@@ -28,7 +28,7 @@ def load(name: str, seeds: tuple[int, ...]) -> list[dict[str, Any]]:
 @functools.cache
 def random_return(env_id: str) -> float:
     """The mean of 100 episodes of uniformly random actions."""
-    env, total = gym.make(env_id), 0.0
+    env, total = common.make_env(common.RunArgs(env_id)), 0.0
     env.action_space.seed(0)
     for seed in range(100):
         env.reset(seed=seed)

@@ -69,7 +69,7 @@ def learning_curve(folder: Path, points: int = 40) -> list[list[float]]:
 def measure(name: str, seed: int) -> bool:
     experiment, folder, record = EXPERIMENTS[name], RUNS / f"{name}__{seed}", provenance()
     try:
-        run_script(experiment.command, folder, "--seed", seed, "--eval-episodes", experiment.episodes)
+        run_script(experiment.command.format(seed=seed), folder, "--seed", seed, "--eval-episodes", experiment.episodes)
     except subprocess.CalledProcessError:
         tqdm.write(f"{name}, seed {seed}, failed: see {folder / 'output.txt'}")
         return False

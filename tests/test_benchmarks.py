@@ -10,7 +10,6 @@ from benchmarks.experiments import Experiment
 from tests.helpers import ROOT
 
 
-@pytest.mark.filterwarnings("ignore:.*out of date")
 @pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
 def test_the_docs_show_the_committed_results(page):
     text = (ROOT / page).read_text()
