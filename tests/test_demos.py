@@ -274,7 +274,7 @@ def test_fuzzed_files_give_sound_data_or_a_refusal():
     for _ in range(400):
         data = rng.choice(list(LAYOUTS.values()))(clean())
         key = rng.choice(list(data))
-        content = bytearray(Path(saved(data | {key: rng.choice(changes)(data[key] + 0)})).read_bytes())
+        content = bytearray(Path(saved(data | {key: rng.choice(changes)(np.add(data[key], 0))})).read_bytes())
         for i in rng.integers(len(content), size=rng.choice([0, 0, 1, 5])):
             content[i] = rng.integers(256)
         Path("d.npz").write_bytes(content)

@@ -61,6 +61,7 @@ def test_an_unfinished_episode_bootstraps_from_its_own_next_state(script):
 @each([a2c, trpo, ppo, ppo_lstm, trpo_lstm])  # the GAIL scripts have their own reward, and copies of this code
 def test_a_time_limit_does_not_end_the_value(script):
     settings = {"gamma": 0.9, "scale_returns": False, "memory": False, "learning_rate": 0.1, "max_grad_norm": 100}
+    settings["critic_learning_rate"] = 0.1
     agent, _ = train(script, **toy("Toy"), **settings, num_steps=3, total_timesteps=6 * (300 if script is a2c else 100))
     obs = torch.zeros(1, 1)
     value = agent.value(agent.trunk(obs, torch.zeros(1, 16))[0] if script in RECURRENT else obs)
