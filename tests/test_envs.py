@@ -11,6 +11,15 @@ import torch
 from algos import ppo
 from tests.helpers import build, flags, play, refused, shell, toy, train, weights
 
+FAR_HOPPER = """
+import gymnasium
+def make(**kwargs):
+    env = gymnasium.make("Hopper-v5", **kwargs).unwrapped
+    env.init_qpos[0] = 10
+    return env
+gymnasium.register("Far-v0", make)
+"""
+
 
 def test_async_workers_give_the_same_transitions():
     torch.set_num_threads(2)
@@ -92,12 +101,15 @@ def test_a_video_shows_the_evaluation():
 
 
 @pytest.mark.slow
-def test_mujoco_is_filmed_without_a_screen(monkeypatch):
+def test_mujoco_is_filmed_without_a_screen_and_stays_in_view(monkeypatch):
     pytest.importorskip("imageio_ffmpeg")
     monkeypatch.delenv("DISPLAY", raising=False)
-    env = {"env_id": "Hopper-v4", "env_kwargs": '{"width": 64, "height": 64}'}
+    Path("far.py").write_text(FAR_HOPPER)
+    env = {"env_id": "far:Far-v0", "env_kwargs": '{"width": 64, "height": 64}'}
     status, _, err = shell(ppo, *flags(ppo, **env, video="film.mp4", eval_episodes=1))
-    assert (status, err) == (0, "") and iio.imread("film.mp4")[0].std() > 10
+    assert (status, err) == (0, "")
+    red, _, blue = iio.imread("film.mp4")[0].astype(int).T
+    assert (red > blue + 40).sum() > 10  # only the hopper is brown
 
 
 @pytest.mark.parametrize(
