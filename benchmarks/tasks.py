@@ -1,4 +1,4 @@
-"""Memory and pixel tasks, adapted for the scripts. Use them as --env-id benchmarks.tasks:ID."""
+"""Small, memory, pixel and dm_control tasks for the scripts. Use them as --env-id benchmarks.tasks:ID."""
 
 import contextlib
 import importlib
@@ -15,11 +15,11 @@ from gymnasium.spaces import Box, Discrete
 from gymnasium.wrappers import TransformObservation
 
 
-def import_extra(name: str) -> ModuleType:
+def import_extra(name: str, extra: str = "memory") -> ModuleType:
     try:
         return importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ImportError(f'{error}. In the plainrl folder, run: pip install ".[memory]"') from None
+        raise ImportError(f'{error}. In the plainrl folder, run: pip install ".[{extra}]"') from None
 
 
 def without_velocity(base: str, keep: list[int], **kwargs: Any) -> gym.Env:
@@ -84,6 +84,26 @@ class MiniWorld(gym.Wrapper):
             return self.env.render()
 
 
+class Control(gym.Wrapper):
+    """A dm_control task in which each action is held for several steps. The scripts count them all."""
+
+    def __init__(self, task: str, action_repeat: int = 2, **kwargs: Any) -> None:
+        if sys.platform == "linux" and "DISPLAY" not in os.environ:
+            os.environ.setdefault("MUJOCO_GL", "egl" if kwargs.get("render_mode") else "disable")
+        import_extra("dm_control", "control"), import_extra("shimmy", "control")
+        super().__init__(gym.make(f"dm_control/{task}-v0", **kwargs).unwrapped)
+        self.metadata = {"action_repeat": action_repeat, "render_fps": self.env.metadata["render_fps"] / action_repeat}
+
+    def step(self, action: Any) -> Any:
+        total = 0.0
+        for _ in range(self.metadata["action_repeat"]):
+            obs, reward, terminated, truncated, info = self.env.step(action)
+            total += float(reward)
+            if terminated or truncated:
+                break
+        return obs, total, terminated, truncated, info
+
+
 class Recall(gym.Env):
     """One of four cues is shown at the first step. Naming it at the last step earns 1.
 
@@ -107,6 +127,24 @@ class Recall(gym.Env):
         over = self.t == self.length
         obs = np.array([0, 0, 0, 0, self.t / self.length], np.float32)
         return obs, float(over and action == self.cue), over, False, {}
+
+
+class CashOut(gym.Env):
+    """An action above 0 earns 4 and terminates. Any other earns 1 and goes on, which is worth 10 at γ = 0.9.
+
+    A learner that takes the two-step time limit for an ending values going on below 4, and cashes out.
+    """
+
+    observation_space = Box(0, 1, (1,))
+
+    def __init__(self, continuous: bool = False) -> None:
+        self.action_space: gym.Space = Box(-1, 1, (1,)) if continuous else Discrete(2)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        return np.zeros(1, np.float32), 4.0 if action > 0 else 1.0, bool(action > 0), False, {}
 
 
 class Dot(gym.Env):
@@ -133,6 +171,7 @@ def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> N
     gym.register(name, lambda **given: make(**given), max_episode_steps=limit, kwargs=kwargs)
 
 
+register("CashOut-v0", CashOut, 2)
 register("Dot-v0", Dot)
 register("Recall-v0", Recall)
 register("CartPoleNoVelocity-v1", without_velocity, 500, base="CartPole-v1", keep=[0, 2])
@@ -141,3 +180,5 @@ register("RepeatPreviousEasy-v0", popgym, base="popgym-RepeatPreviousEasy-v0")
 register("PositionOnlyCartPoleEasy-v0", popgym, base="popgym-PositionOnlyCartPoleEasy-v0")
 register("MemoryS9-v0", minigrid, base="MiniGrid-MemoryS9-v0", agent_view_size=3)
 register("MazeS2-v0", MiniWorld, base="MiniWorld-MazeS2-v0", obs_width=32, obs_height=24)
+for task in ("cartpole-swingup", "pendulum-swingup", "reacher-easy", "cheetah-run", "walker-walk", "dog-run"):
+    register(f"{task}-v0", Control, task=task)

@@ -43,6 +43,10 @@ class Toy(gym.Env):
     observation_space = Box(-np.inf, np.inf, (1,))
     action_space = Discrete(2)
 
+    def __init__(self, continuous=False):
+        if continuous:
+            self.action_space = Box(-1, 1, (1,))
+
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.t = 0
@@ -64,7 +68,8 @@ class Toy(gym.Env):
 class Counter(Toy):
     """Sees the step number, always in the same array. Its rewards are arrays too."""
 
-    def __init__(self, length=3):
+    def __init__(self, length=3, **kwargs):
+        super().__init__(**kwargs)
         self.length, self.array = length, np.zeros(1, np.float32)
 
     def observe(self):
@@ -96,14 +101,19 @@ class Uneven(Toy):
         return 1.0, self.t == 40 or self.t == 1 and self.np_random.random() < 0.5
 
 
-class CashOut(Toy):
-    """Action 0 earns 1 and goes on, worth 10 at γ = 0.9. Action 1 earns 4 and terminates.
+class Masked(Toy):
+    """Only some of four actions are legal, and the highest legal one earns 1."""
 
-    A learner that takes the two-step time limit for an ending values action 0 below 4, and cashes out.
-    """
+    observation_space = Dict({"action_mask": MultiBinary(4), "observation": Box(-1, 1, (2,))})
+    action_space = Discrete(4)
+
+    def observe(self):
+        self.mask = self.np_random.permutation(np.int8([1, 1, 0, 0]))
+        return {"action_mask": self.mask, "observation": self.np_random.uniform(-1, 1, 2).astype(np.float32)}
 
     def play(self, action):
-        return (4.0, True) if action else (1.0, False)
+        assert self.mask[action], "an illegal action"
+        return float(not self.mask[action + 1 :].any()), False
 
 
 class Match(Toy):
@@ -123,6 +133,7 @@ class Faulty(Toy):
     """Does something wrong at the given step of its life."""
 
     def __init__(self, fault, at):
+        super().__init__(continuous=True)
         self.fault, self.at, self.age = fault, at, 0
 
     def observe(self):
@@ -151,10 +162,10 @@ class SharedCanvas(Toy):
 
 
 class Rewarded(gym.RewardWrapper):
-    """CartPole with its rewards replaced by noise of the given size."""
+    """InvertedPendulum with its rewards replaced by noise of the given size."""
 
     def __init__(self, noise):
-        super().__init__(gym.make("CartPole-v1").unwrapped)
+        super().__init__(gym.make("InvertedPendulum-v5").unwrapped)
         self.noise, self.rng = noise, np.random.default_rng(0)
 
     def reward(self, reward):
@@ -165,7 +176,7 @@ class OldGym:
     """Not a gymnasium.Env."""
 
 
-for env, limit in {Toy: 3, CashOut: 2, Spaces: 7}.items():
+for env, limit in {Toy: 3, Masked: 2, Spaces: 7}.items():
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=limit)
 for env in (Counter, Uneven, Match, Faulty, SharedCanvas, OldGym):
     gym.register(f"{env.__name__}-v0", env)

@@ -10,11 +10,15 @@ from tests.helpers import ROOT, SCRIPTS, name
 OWN = {"Args", "train"}  # every script has its own
 RECURRENT = {"ppo_lstm", "trpo_lstm", "gail_lstm", "bc_lstm"}
 TRUST_REGION = {"trpo", "trpo_lstm"}
+OFF_POLICY = {"sac", "gail_sac", "tdmpc2"}
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
-    **dict.fromkeys(["Agent", "Rollout", "collect_rollout", "Batch", "make_batch", "ppo_loss"], [RECURRENT]),
-    **dict.fromkeys(["update_policy", "update_critic", "Discriminator", "update_discriminator"], [RECURRENT]),
-    "update": [RECURRENT, {"a2c"}],  # A2C takes one step
+    **dict.fromkeys(["Rollout", "Batch", "make_batch", "ppo_loss"], [RECURRENT]),
+    **dict.fromkeys(["update_policy", "update_critic", "update_discriminator"], [RECURRENT]),
+    **dict.fromkeys(["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}]),  # other kinds of policy
+    "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}],  # and A2C takes one step
+    "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
+    **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
 }
 

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import common
-from algos import bc_lstm, gail, ppo
-from tests.helpers import ROOT, SCRIPTS, each, main, record, toy, train, weights
+from algos import bc_lstm, gail, gail_sac, ppo, sac
+from tests.helpers import OFF_POLICY, ROOT, SCRIPTS, each, main, record, toy, train, weights
 
 SIMULATED = "SIMULATED_DEVICE" in os.environ
 if SIMULATED:
@@ -24,7 +24,8 @@ on_device = pytest.mark.skipif(not SIMULATED and not torch.cuda.is_available(), 
 @pytest.mark.skipif(SIMULATED, reason="this is that process")
 def test_this_file_passes_on_the_simulated_device():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", __file__]
-    done = subprocess.run(command, cwd=ROOT, env=os.environ | {"SIMULATED_DEVICE": "1"}, capture_output=True, text=True)
+    env = os.environ | {"SIMULATED_DEVICE": "1", "PYTEST_ADDOPTS": ""}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 0 and "1 skipped" in done.stdout, done.stdout + done.stderr
 
 
@@ -33,6 +34,8 @@ def test_this_file_passes_on_the_simulated_device():
 @pytest.mark.parametrize(("obs", "actions"), [("float64", "unbounded"), ("channels_last", "multi")])
 def test_every_path(script, obs, actions):
     env = toy("Spaces", obs="nested" if script is gail and obs == "channels_last" else obs, actions=actions)
+    if script in OFF_POLICY:
+        env = toy("Spaces", obs="nested" if obs == "channels_last" else obs, actions="lopsided")
     agent, result = train(script, **env, device=DEVICE, run_dir="run", bc_steps=1, critic_warmup=16, causal_entropy=0.1)
     assert next(agent.parameters()).device.type == DEVICE
     moved, _ = main(script, "--evaluate", "run", "--device", "cpu")
@@ -58,6 +61,13 @@ def test_leaving_out_any_move_to_the_device_fails(script, monkeypatch):
         monkeypatch.setattr(script, "train", broken["train"])
         with pytest.raises(RuntimeError, match="both sim and cpu|same device|cuda"):
             train(script, **env, device=DEVICE, demos=demos)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param(DEVICE, marks=on_device)])
+def test_humanoid_from_sac_to_demonstrations_to_imitation(device):
+    train(sac, env_id="Humanoid-v4", device=device, save_demos="d.npz")
+    agent, result = train(gail_sac, env_id="Humanoid-v4", device=device, demos="d.npz")
+    assert result["expert_return"] > 0 and min(result["eval_returns"]) > 0 and weights(agent).isfinite().all()
 
 
 def test_a_checkpoint_whose_tensors_are_marked_cuda_loads_on_the_cpu(monkeypatch):

@@ -1,5 +1,6 @@
 """Other people's envs: finding, stepping, seeding, evaluating and filming them."""
 
+import json
 import sys
 from pathlib import Path
 
@@ -8,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+import common
 from algos import ppo
 from tests.helpers import build, flags, play, refused, shell, toy, train, weights
 
@@ -31,6 +33,31 @@ def test_async_workers_give_the_same_transitions():
     assert rollout.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
     agents = [train(ppo, **toy("Spaces", obs="nested"), vector=vector)[0] for vector in ("sync", "async")]
     assert weights(agents[0]).equal(weights(agents[1]))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("env_id", "limit"), [("CartPole-v1", 12), ("Hopper-v4", 20)])
+def test_envpool_gives_gymnasiums_transitions_and_endings(env_id, limit):
+    pytest.importorskip("envpool")
+    kwargs = {"max_episode_steps": limit} | ({"reset_noise_scale": 0.0} if env_id == "Hopper-v4" else {})
+    settings = {"env_id": env_id, "env_kwargs": json.dumps(kwargs), "num_envs": 3, "vector": "envpool"}
+    agent, envs, args = build(ppo, **settings, init_log_std=0)
+    rollout, solo, lengths = play(ppo, agent, envs, 100), common.make_env(args), []
+    assert rollout.terminated.any() and rollout.truncated.any()
+    for i in range(3):
+        length = 0
+        for obs, action, next_obs, *expected in zip(*(x[:, i].numpy() for x in rollout)):
+            if length == 0:  # the two draw other starts: Hopper's noise is off, and CartPole is given EnvPool's
+                solo.reset()
+                solo.unwrapped.state = obs.astype(float)
+                assert env_id == "Hopper-v4" or abs(obs).max() <= 0.05
+            seen, *found, _ = solo.step(solo.to_env(action[None])[0])
+            assert seen == pytest.approx(next_obs, abs=1e-4) and found == pytest.approx(expected, abs=1e-4)
+            lengths += [length + 1] * any(found[1:])
+            length = 0 if any(found[1:]) else length + 1
+    assert sorted(lengths) == sorted(length for _, length in envs.episodes)
+    runs = [weights(train(ppo, env_id=env_id, vector="envpool", seed=seed)[0]) for seed in (1, 1, 2)]
+    assert runs[0].equal(runs[1]) and not runs[0].equal(runs[2])
 
 
 @pytest.mark.parametrize("vector", ["sync", pytest.param("async", marks=pytest.mark.slow)])
@@ -84,6 +111,7 @@ def test_copies_that_disturb_each_other_get_a_process_each(capsys):
         ({"env_id": "uses_gym:Thing-v0"}, "old gym"),
         ({"env_kwargs": '{"gravity": 1}'}, "gravity"),
         ({"env_id": "benchmarks.tasks:MemoryS9-v0"}, r'pip install "\.\[memory\]"'),
+        (toy("Toy") | {"vector": "envpool"}, "pip install envpool"),
         (toy("Toy") | {"video": "film.gif"}, "Cannot film"),
     ],
 )

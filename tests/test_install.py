@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.helpers import ROOT, SCRIPTS, name
+from tests.helpers import ROOT, SCRIPTS, copy_of_the_project, name
 
 JOB = ["--env-id", "Hopper-v4", "--total-timesteps", "64", "--num-envs", "2", "--num-steps", "32"]
 pytestmark = pytest.mark.slow
@@ -26,11 +26,6 @@ def run(*argv):
 def assert_starts(*argv):
     done = run(*argv, *JOB)
     assert "the expert's is 3" in done.stdout and done.stderr == ""
-
-
-def copy_of_the_project():
-    ignored = shutil.ignore_patterns(".*", "runs", "build", "*.egg-info", "__pycache__")
-    return Path(shutil.copytree(ROOT, "project", ignore=ignored)).resolve()
 
 
 def install(source):

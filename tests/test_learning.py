@@ -3,11 +3,14 @@
 import numpy as np
 import pytest
 
-from algos import a2c, bc_lstm, gail_lstm, ppo, ppo_lstm, trpo, trpo_lstm
-from tests.helpers import IMITATORS, each, toy, train
+from algos import a2c, bc_lstm, gail, gail_lstm, gail_sac, ppo, ppo_lstm, sac, tdmpc2, trpo, trpo_lstm
+from tests.helpers import each, toy, train
 
 LEARNERS = [a2c, trpo, ppo, ppo_lstm, trpo_lstm]
 SMALL = {"num_envs": 8, "num_steps": 8, "hidden_size": 16, "learning_rate": 1e-2, "eval_episodes": 40}
+REPLAYED = {"update_ratio": 0.7, "batch_size": 32, "learning_starts": 128, "horizon": 2, "plan_iterations": 3}
+REPLAYED |= {"num_samples": 32, "num_elites": 4, "encoder_size": 16, "latent_groups": 2}
+CASH_OUT = "benchmarks.tasks:CashOut-v0"
 RECALL = {"env_id": "benchmarks.tasks:Recall-v0", "env_kwargs": '{"length": 3}'}
 
 
@@ -29,7 +32,7 @@ def demonstrate(observations, actions, ended):
 
 @each(LEARNERS)
 def test_a_task_that_needs_time_limits_bootstrapped(script):
-    assert score(script, 60, **toy("CashOut"), gamma=0.9, gae_lambda=0.5, max_kl=0.005) == 2  # cashing out earns 4
+    assert score(script, 60, env_id=CASH_OUT, gamma=0.9, gae_lambda=0.5, max_kl=0.005) == 2  # cashing out earns 4
 
 
 @each(LEARNERS)
@@ -37,7 +40,7 @@ def test_continuous_actions(script):
     assert score(script, 40, **toy("Match")) > -0.15  # the best constant action earns -0.5
 
 
-@each(IMITATORS)
+@each([gail, gail_lstm, bc_lstm])
 def test_continuous_actions_by_imitation(script):
     targets = np.linspace(-1, 1, 64)[:, None]
     demos = demonstrate(targets, targets, np.ones(64))
@@ -64,3 +67,19 @@ def test_memory_by_imitation(script):
     demos = demonstrate(observations.reshape(-1, 5), actions.ravel(), np.arange(120) % 3 == 2)
     settings = {"ent_coef": 0.3, "gamma": 0.1, "reward": "logit", "gradient_penalty": 0, "hidden_size": 32}
     assert score(script, 100, **RECALL, demos=demos, **settings | gentle(script)) >= 0.7  # chance is 0.25
+
+
+@each([sac, tdmpc2])
+def test_off_policy_continuous_actions(script):
+    assert score(script, 5, **toy("Match"), **REPLAYED) > -0.15
+
+
+def test_off_policy_imitation():
+    targets = np.linspace(-1, 1, 64)[:, None]
+    demos = demonstrate(targets, targets, np.ones(64))
+    assert score(gail_sac, 10, **toy("Match"), **REPLAYED, demos=demos, reward="logit", disc_steps=20) > -0.3
+
+
+@each([sac, tdmpc2])
+def test_off_policy_time_limits_are_bootstrapped(script):
+    assert score(script, 5, env_id=CASH_OUT, env_kwargs='{"continuous": true}', **REPLAYED, gamma=0.9, tau=0.2) == 2

@@ -6,7 +6,7 @@ import pytest
 import common
 from algos import gail
 from tests.envs import ACTIONS, OBSERVATIONS
-from tests.helpers import SCRIPTS, each, record, refused, toy, train, weights
+from tests.helpers import ANY_SPACE, OFF_POLICY, SCRIPTS, each, record, refused, toy, train, weights
 
 IMAGES = ["channels_last", "channels_first", "grey"]
 CASES = [{"obs": obs} for obs in OBSERVATIONS if obs != "sequence"]
@@ -20,13 +20,28 @@ def edge(**spaces):
 @pytest.mark.parametrize("spaces", CASES, ids=lambda spaces: "-".join(*spaces.items()))
 def test_every_script_trains(spaces):
     demos = record(**toy("Spaces", **spaces))
-    for script in SCRIPTS:
+    for script in ANY_SPACE:
         if not (script is gail and spaces.get("obs") in IMAGES):
             agent, result = train(script, **toy("Spaces", **spaces), demos=demos, total_timesteps=16, epochs=1)
             assert result["steps"] and weights(agent).isfinite().all()
 
 
-@each(SCRIPTS)
+@each(OFF_POLICY)
+@pytest.mark.parametrize(("obs", "actions"), [("nested", "lopsided"), ("scalar", "scalar"), ("bytes", "integer")])
+def test_the_tanh_scripts_take_any_bounded_box(script, obs, actions):
+    assert weights(train(script, **toy("Spaces", obs=obs, actions=actions))[0]).isfinite().all()
+
+
+@each(OFF_POLICY)
+def test_the_tanh_scripts_refuse_the_rest(script):
+    for actions in ("discrete", "binary", "unbounded", "half_bounded"):
+        with refused("a Box with finite bounds"):
+            train(script, **toy("Spaces", actions=actions), demos="unread.npz")
+    with refused("images"):
+        train(script, **toy("Spaces", obs="grey", actions="box"), demos="unread.npz")
+
+
+@each(ANY_SPACE)
 def test_frozen_lake_trains(script):
     assert weights(train(script, env_id="FrozenLake-v1")[0]).isfinite().all()
 

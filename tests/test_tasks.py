@@ -7,7 +7,8 @@ import gymnasium as gym
 import numpy as np
 import pytest
 
-from algos import ppo_lstm
+import common
+from algos import ppo_lstm, tdmpc2
 from benchmarks import tasks  # noqa: F401
 from tests.helpers import ROOT, train
 
@@ -64,6 +65,19 @@ def test_the_dot_is_in_the_quarter_that_pays():
 def test_memory_tasks_train(task, package):
     pytest.importorskip(package)
     assert train(ppo_lstm, env_id=f"benchmarks.tasks:{task}")[1]["steps"] == 32
+
+
+@pytest.mark.slow
+def test_dm_control_repeats_actions_and_counts_every_step(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    pytest.importorskip("dm_control")
+    ours, theirs = gym.make("cartpole-swingup-v0"), gym.make("shimmy:dm_control/cartpole-swingup-v0")
+    ours.reset(seed=0), theirs.reset(seed=0)
+    (obs, reward, *_), steps = ours.step([1.0]), [theirs.step([1.0]) for _ in range(2)]
+    np.testing.assert_equal((obs, reward), (steps[1][0], steps[0][1] + steps[1][1]))
+    _, result = train(tdmpc2, env_id="benchmarks.tasks:cartpole-swingup-v0", total_timesteps=64, run_dir="run")
+    assert result["steps"] == 64 and result["eval_lengths"] == [500, 500]
+    assert common.load_checkpoint("run")["state"]["replay"]["count"] == 32
 
 
 @pytest.mark.slow

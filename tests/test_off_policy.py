@@ -1,0 +1,148 @@
+"""The squashed policy, the replay buffer, and the losses of SAC and of GAIL with SAC."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import distributions, nn
+
+import common
+from algos import gail_sac, sac, tdmpc2
+from tests.helpers import OFF_POLICY, build, each, main, play, refused, toy, train, weights
+
+soft = each([sac, gail_sac])
+COUNTER = toy("Counter", length=99, continuous=True)
+
+
+def table(script, monkeypatch, *argv):
+    """The rows of the replay buffer after this command."""
+    buffers, init = [], script.Replay.__init__
+    monkeypatch.setattr(script.Replay, "__init__", lambda self, *x: init(self, *x) or buffers.append(self))
+    main(script, *argv)
+    return buffers[0].table[: len(buffers[0])]
+
+
+@each(OFF_POLICY)
+def test_log_probabilities_equal_torchs_and_survive_saturation(script):
+    mean, log_std = torch.randn(2, 50, 3, dtype=torch.float64) / 2
+    actions, log_probs = script.SquashedGaussian(mean, log_std).sample()
+    squashed = distributions.TransformedDistribution(
+        distributions.Normal(mean, log_std.exp()), distributions.TanhTransform()
+    )
+    torch.testing.assert_close(log_probs, squashed.log_prob(actions).sum(-1))
+    assert script.SquashedGaussian(torch.tensor([-99.0, 99]), torch.zeros(2)).sample()[1].isfinite()
+
+
+@each(OFF_POLICY)
+def test_the_buffer_keeps_the_latest_steps_whole(script):
+    agent, envs, _ = build(script, **toy("Counter", continuous=True), num_envs=1)
+    replay = script.Replay(4, 1, 1)
+    replay.add(play(script, agent, envs, 2))
+    assert set(replay.sample(50).obs.flatten().tolist()) == {0, 1}
+    replay.add(last := play(script, agent, envs, 4))
+    batch = replay.sample(50)
+    assert set(batch.actions.flatten().tolist()) == set(last.actions.flatten().tolist())
+    assert batch.next_obs.equal(batch.obs + 1) and batch.terminated.equal(batch.obs[:, 0] == 2)
+
+
+@each(OFF_POLICY)
+def test_a_resume_restores_the_buffer_and_drops_a_killed_runs_rows(script, monkeypatch):
+    train(script, **COUNTER, buffer_size=20, run_dir="run")
+    written = np.fromfile("run/replay.bin", np.float32).reshape(32, 6)
+    assert written[:, 0].tolist() == np.repeat(range(16), 2).tolist()
+    Path("run/replay.bin").write_bytes(written.tobytes() + b"half a row")
+    assert table(script, monkeypatch, "--resume", "run").tolist() == written[[*range(20, 32), *range(12, 20)]].tolist()
+    larger = table(script, monkeypatch, "--resume", "run", "--buffer-size", 99, "--total-timesteps", 48)
+    assert larger[:32].tolist() == written.tolist() and larger.numpy().tobytes() == Path("run/replay.bin").read_bytes()
+
+
+def test_a_checkpoint_holds_no_rows_and_writes_each_once(monkeypatch):
+    train(sac, **COUNTER, run_dir="run")
+    size = Path("run/checkpoint.pt").stat().st_size
+    Path("run/replay.bin").write_bytes(marked := np.full((32, 6), 0.5, np.float32).tobytes())
+    monkeypatch.setattr(common, "CHECKPOINT_SECONDS", 0)
+    main(sac, "--resume", "run", "--total-timesteps", 320, "--buffer-size", 16)
+    assert Path("run/replay.bin").read_bytes().startswith(marked) and Path("run/replay.bin").stat().st_size == 320 * 24
+    assert Path("run/checkpoint.pt").stat().st_size < size + 200
+
+
+def test_without_its_buffer_a_run_can_be_evaluated_but_not_resumed():
+    _, result = train(sac, run_dir="run")
+    shutil.copy("run/checkpoint.pt", ".")
+    assert main(sac, "--evaluate", ".")[1]["eval_returns"] == result["eval_returns"]
+    with refused("replay.bin is missing"):
+        main(sac, "--resume", ".")
+
+
+@each(OFF_POLICY)
+@pytest.mark.parametrize("ratio", [0.1, 2])
+def test_the_ratio_of_updates_to_steps(script, ratio, monkeypatch):
+    calls = []
+    monkeypatch.setattr(script, "update", lambda *_: calls.append(1) or {})
+    train(script, update_ratio=ratio, learning_starts=32, total_timesteps=112)
+    assert len(calls) == int(ratio * (112 if script is tdmpc2 else 80))  # TD-MPC2 makes up for the wait
+
+
+@each(OFF_POLICY)
+def test_a_target_network_moves_a_share_of_the_way(script):
+    slow, fast = nn.Linear(2, 2), nn.Linear(2, 2)
+    expected = 0.75 * weights(slow) + 0.25 * weights(fast)
+    script.follow(slow, fast, 0.25)
+    torch.testing.assert_close(weights(slow), expected)
+
+
+def fixed_agent(script, monkeypatch):
+    """Q is (2, 3) and its slow copy (5, 7) everywhere, α is 0.5, and log π is -2."""
+    agent, _, args = build(script, init_alpha=0.5, gamma=0.9)
+    for critic, values in ((agent.critic, [2.0, 3]), (agent.critic_target, [5.0, 7])):
+        critic[-1].weight.data.zero_()
+        critic[-1].bias.data = torch.tensor(values).view(2, 1, 1)
+    monkeypatch.setattr(script.SquashedGaussian, "sample", lambda pi: (pi.mode(), 0 * pi.mean[:, 0] - 2))
+    return agent, args
+
+
+@soft
+@pytest.mark.parametrize(("terminated", "truncated", "y"), [(0, 0, 6.4), (0, 1, 6.4), (1, 0, 1), (1, 1, 1)])
+def test_the_critics_target(script, terminated, truncated, y, monkeypatch):
+    agent, args = fixed_agent(script, monkeypatch)
+    ends = torch.tensor([[terminated], [truncated]]).bool()
+    batch = script.Transitions(torch.ones(1, 3), torch.ones(1, 2), torch.ones(1, 3), torch.ones(1), *ends)
+    assert script.critic_loss(agent, batch, args).item() == pytest.approx(((2 - y) ** 2 + (3 - y) ** 2) / 2)
+
+
+@soft
+def test_the_actors_loss_and_the_temperatures_gradient(script, monkeypatch):
+    agent, args = fixed_agent(script, monkeypatch)
+    loss, entropy = script.actor_loss(agent, torch.ones(4, 3), args)
+    loss.backward()
+    assert entropy == 2 and agent.log_alpha.grad == 4  # the entropy is 4 above its target, so α must fall
+    assert loss.item() == pytest.approx(0.5 * -2 - 2 + 4 * np.log(0.5))
+
+
+@soft
+def test_either_soft_script_starts_from_the_other(script):
+    source, _ = train(script, run_dir="run", save_demos="d.npz")
+    other = gail_sac if script is sac else sac
+    settings = toy("Spaces", actions="box") | {"init_from": "run", "demos": "d.npz", "seed": 2}
+    assert weights(train(other, **settings)[0], True).equal(weights(source, True))
+    tuned, _ = train(other, **settings, critic_warmup=16)
+    assert not weights(tuned.actor).equal(weights(source.actor))
+    assert weights(tuned.obs_stats).equal(weights(source.obs_stats))
+    with refused("policy squashed there, planner here"):
+        train(tdmpc2, **settings)
+
+
+def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
+    discs, errors, update_discriminator = [], [], gail_sac.update_discriminator
+
+    def check(agent, optimizers, batch, args, critic_only):
+        f, absorbing = discs[0](discs[0].rows(batch.obs, batch.actions)), discs[0](discs[0].absorbing)
+        errors.append(batch.rewards - f - 9 * absorbing * batch.terminated)
+        return {}
+
+    monkeypatch.setattr(gail_sac, "update_discriminator", lambda *x: discs.append(x[0]) or update_discriminator(*x))
+    monkeypatch.setattr(gail_sac, "update", check)
+    train(gail_sac, gamma=0.9, total_timesteps=64, disc_learning_rate=0.1)
+    assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
