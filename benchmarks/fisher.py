@@ -3,15 +3,15 @@
 python -m benchmarks.fisher
 """
 
-import json
 import time
 
 import numpy as np
 import torch
+import tyro
 
 import common
 from algos import trpo
-from benchmarks.sweep import RESULTS, provenance
+from benchmarks.sweep import provenance, save
 
 
 def milliseconds(env_id: str) -> list[float]:
@@ -29,6 +29,10 @@ def milliseconds(env_id: str) -> list[float]:
     return np.median(np.reshape(times, (-1, 2)), axis=0).round(1).tolist()
 
 
-if __name__ == "__main__":
+def main() -> None:
     record = provenance() | {"milliseconds": {env_id: milliseconds(env_id) for env_id in ("Hopper-v4", "CartPole-v1")}}
-    (RESULTS / "fisher.json").write_text(json.dumps(record) + "\n")
+    save("fisher", record)
+
+
+if __name__ == "__main__":
+    tyro.cli(main)

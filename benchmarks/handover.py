@@ -4,8 +4,8 @@ python -m benchmarks.handover
 """
 
 import contextlib
-import json
-import shutil
+import tempfile
+from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
@@ -15,9 +15,10 @@ import tyro
 
 import common
 from algos import bc_lstm, ppo_lstm
-from benchmarks.sweep import RESULTS, RUNS, demonstrations, provenance
+from benchmarks.sweep import RESULTS, RUNS, provenance, save
 
 ENV_ID, GOAL, FIRST_UPDATES = "benchmarks.tasks:CartPoleNoVelocity-v1", 475, 20
+Scores = list[tuple[int, float]]  # (step, score) after each update
 
 
 def score(agent: Any, seed: int, episodes: int = 100) -> float:
@@ -32,37 +33,51 @@ def score(agent: Any, seed: int, episodes: int = 100) -> float:
     return returns.mean()
 
 
-def scores_by_update(args: ppo_lstm.Args, at_least: int) -> list[tuple[int, float]]:
-    """(step, score) after each of PPO's updates, until the goal has been reached."""
+def train_until(done: Callable[[Scores], bool], seed: int, init_from: str | None = None) -> tuple[Any, Scores]:
+    """PPO with the task's preset, scored after every update."""
+    agents: list[Any] = []
     scores, log = [], common.Run.log
 
     def log_and_score(run: common.Run, metrics: Any) -> None:
         log(run, metrics)
-        scores.append((run.step, score(run.agent, args.seed)))
-        if len(scores) >= at_least and max(x for _, x in scores) >= GOAL:
+        agents[:] = [run.agent]
+        scores.append((run.step, score(run.agent, seed)))
+        if done(scores):
             raise StopIteration
 
-    with mock.patch.object(common.Run, "log", log_and_score), contextlib.suppress(StopIteration):
-        ppo_lstm.train(args)
-    return scores
+    with tempfile.TemporaryDirectory() as folder, mock.patch.object(common.Run, "log", log_and_score):
+        settings: Any = {"seed": seed, "device": "cpu", "init_from": init_from, "run_dir": folder}
+        with contextlib.suppress(StopIteration):
+            ppo_lstm.train(ppo_lstm.Args(ENV_ID, **ppo_lstm.PRESETS[common.env_name(ENV_ID)] | settings))
+    return agents[0], scores
+
+
+def demonstrations() -> str:
+    """50 episodes of PPO on seed 100, stopped at its first score from 225 to 325."""
+    if not (path := RUNS / "half-trained.npz").exists():
+        expert, _ = train_until(lambda scores: 225 <= scores[-1][1] <= 325, 100)
+        args = common.RunArgs(ENV_ID, seed=100, eval_episodes=50, save_demos=str(path))
+        common.evaluate(expert, args, torch.device("cpu"))
+    return str(path)
 
 
 def measure(seed: int) -> dict[str, Any]:
-    folder, record = RUNS / f"handover__{seed}", provenance()
-    shutil.rmtree(folder, ignore_errors=True)
-    shared: Any = {"env_id": ENV_ID, "seed": seed, "eval_episodes": 0, "device": "cpu"}
-    demos = str(demonstrations("wobbly"))
-    clone, result = bc_lstm.train(bc_lstm.Args(**shared, demos=demos, run_dir=f"{folder}/clone"))
-    record |= {"expert_return": result["expert_return"], "clone": score(clone, seed)}
-    tuned = ppo_lstm.Args(**shared, init_from=f"{folder}/clone", run_dir=f"{folder}/tuned")
-    record["tuned"] = scores_by_update(tuned, FIRST_UPDATES)
-    return record | {"scratch": scores_by_update(ppo_lstm.Args(**shared, run_dir=f"{folder}/scratch"), 1)}
+    def reached(scores: Scores) -> bool:
+        return max(x for _, x in scores) >= GOAL
+
+    record = provenance()
+    with tempfile.TemporaryDirectory() as folder:
+        settings: Any = {"seed": seed, "device": "cpu", "eval_episodes": 0, "run_dir": folder}
+        clone, result = bc_lstm.train(bc_lstm.Args(ENV_ID, **settings, demos=demonstrations()))
+        record |= {"expert_return": result["expert_return"], "clone": score(clone, seed)}
+        _, record["tuned"] = train_until(lambda scores: len(scores) >= FIRST_UPDATES and reached(scores), seed, folder)
+    return record | {"scratch": train_until(reached, seed)[1]}
 
 
 def main(seeds: tuple[int, ...] = (1, 2, 3)) -> None:
     for seed in seeds:
-        if not (path := RESULTS / f"handover__{seed}.json").exists():
-            path.write_text(json.dumps(measure(seed)) + "\n")
+        if not (RESULTS / f"handover__{seed}.json").exists():
+            save(f"handover__{seed}", measure(seed))
 
 
 if __name__ == "__main__":

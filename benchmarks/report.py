@@ -1,42 +1,45 @@
-"""Write the tables of docs/benchmarks.md, the README's headline figures and the plot from benchmarks/results.
+"""Write the tables and plots of docs/benchmarks.md, and the README's headline figures, from benchmarks/results.
 
 python -m benchmarks.report
 """
 
-import functools
-import itertools
+import fnmatch
 import json
 import re
 from typing import Any
 
 import numpy as np
+import tyro
 
 import common
-from benchmarks.experiments import EXPERIMENTS, Experiment
+from benchmarks.ablations import ABLATIONS
+from benchmarks.experiments import EXPERIMENTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
-from benchmarks.sweep import RESULTS, ROOT
+from benchmarks.speed import RACES
+from benchmarks.sweep import RESULTS, ROOT, save
 
 HEADLINES = ["gail-hopper", "ppo-hopper", "trpo-hopper", "a2c-hopper"]
 
 
-def load(name: str, seeds: tuple[int, ...]) -> list[dict[str, Any]]:
-    """The results of the first seeds, as far as they have been measured."""
-    paths = [RESULTS / f"{name}__{seed}.json" for seed in seeds]
-    return [json.loads(path.read_text()) for path in itertools.takewhile(lambda path: path.exists(), paths)]
+def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
+    """Every seed's result, or none if any is missing."""
+    paths = [RESULTS / f"{name}__{seed}.json" for seed in seeds or EXPERIMENTS[name].seeds]
+    return [json.loads(path.read_text()) for path in paths] if all(path.exists() for path in paths) else []
 
 
-@functools.cache
 def random_return(env_id: str) -> float:
-    """The mean of 100 episodes of uniformly random actions."""
-    env, total = common.make_env(common.RunArgs(env_id)), 0.0
-    env.action_space.seed(0)
-    for seed in range(100):
-        env.reset(seed=seed)
-        ended = False
-        while not ended:
-            _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-            total, ended = total + float(reward), terminated or truncated
-    return total / 100
+    """The mean of 100 episodes of uniformly random actions. It is measured once, and kept with the results."""
+    if not (path := RESULTS / f"random-{common.env_name(env_id)}.json").exists():
+        env, total = common.make_env(common.RunArgs(env_id)), 0.0
+        env.action_space.seed(0)
+        for seed in range(100):
+            env.reset(seed=seed)
+            ended = False
+            while not ended:
+                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+                total, ended = total + float(reward), terminated or truncated
+        save(path.stem, {"return": total / 100})
+    return json.loads(path.read_text())["return"]
 
 
 def score(experiment: Experiment, result: dict[str, Any]) -> float:
@@ -57,31 +60,57 @@ def table(header: str, rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
 
 
+def goal(target: float | None, measured: float, at_most: bool = False) -> str:
+    if target is None:
+        return ""
+    return f"{'at most ' * at_most}{target:,}" + " **(missed)**" * bool(
+        measured > target if at_most else measured < target
+    )
+
+
 def row(name: str) -> list[str]:
-    experiment, results = EXPERIMENTS[name], load(name, EXPERIMENTS[name].seeds)
-    script, _, *rest = experiment.command.replace("benchmarks.tasks:", "").split()
-    scores, mean, target = [score(experiment, result) for result in results], "", ""
-    if experiment.target is not None:
-        target = f"{'at most ' * (experiment.measure == 'length')}{experiment.target:,}"
-    if len(scores) == len(experiment.seeds):
-        mean = f"**{number(float(np.mean(scores)))}**"
-        if experiment.target is not None:
-            margin = (np.mean(scores) - experiment.target) * (-1 if experiment.measure == "length" else 1)
-            target += " **(missed)**" * bool(margin < 0)
-    by_seed = ", ".join([*map(number, scores), *["not run"] * (len(experiment.seeds) - len(scores))])
-    steps = f"{results[0]['steps']:,}" if results else ""
-    measure = experiment.measure.replace("length", "length error")
-    return [f"`{script}.py`", f"`{' '.join(rest)}`", steps, measure, by_seed, mean, target]
+    experiment, results = EXPERIMENTS[name], load(name)
+    script, _, *rest = re.sub(r"benchmarks.tasks:| --total-timesteps \d+", "", experiment.command).split()
+    scores = [score(experiment, result) for result in results]
+    task, mean = f"`{' '.join(rest)}`" + ", constant reward" * bool(experiment.diff), float(np.mean(scores))
+    measure, by_seed = experiment.measure.replace("length", "length error"), ", ".join(map(number, scores))
+    target = goal(experiment.target, mean, at_most=experiment.measure == "length")
+    return [f"`{script}.py`", task, f"{results[0]['steps']:,}", measure, by_seed, f"**{number(mean)}**", target]
 
 
 def scores(*scripts: str) -> str:
-    rows = [row(name) for name in EXPERIMENTS if name.split("-")[0] in scripts]
-    return table("script, task, steps, measure, by seed, mean, target", rows)
+    names = [name for name in EXPERIMENTS if name.split("-")[0] in scripts]
+    text = table("script, task, steps, measure, by seed, mean, target", [row(name) for name in names if load(name)])
+    missing = ", ".join(f"`{name}`" for name in names if not load(name))
+    return text + f"\n\nNot measured: {missing}." * bool(missing)
 
 
 def headlines() -> str:
     rows = [[row(name)[i] for i in (0, 2, 3, 5)] for name in HEADLINES]
     return table("script, steps, measure, mean over seeds", rows)
+
+
+def published() -> str:
+    rows = []
+    for script, sources in PUBLISHED.items():
+        runs = [load(f"{script}-{env.lower()}") for env in MUJOCO]
+        final = [[result["return"] for result in results] for results in runs]
+        training = [[result["curve"][-1][1] for result in results] for results in runs]
+        for measure, columns in (("final policy", final), ("training episodes, last 2.5% of steps", training)):
+            cells = [f"**{np.mean(x):,.0f}** ± {np.std(x):,.0f}" if x else "" for x in columns]
+            rows.append([script.upper(), "plainrl", measure, *cells])
+        for source, measure, figures in sources:
+            rows.append([script.upper(), source, measure, *("" if x is None else f"{x:,}" for x in figures)])
+    return table(f"method, source, measure, {', '.join(MUJOCO)}", rows)
+
+
+def speed() -> str:
+    rows = []
+    for name, (work, against, target, *_) in RACES.items():
+        for path in RESULTS.glob(f"speed-{name}.json"):
+            one, other = json.loads(path.read_text())["steps_a_second"]
+            rows.append([work, against, f"{one:,.0f}, {other:,.0f}", f"{one / other:.2f}", goal(target, one / other)])
+    return table("work, against, steps a second, ratio, target", rows)
 
 
 def handover() -> str:
@@ -101,26 +130,39 @@ def resources() -> str:
             (few, short), (many, long) = result["seconds"].items()
             label = f"seconds to load {int(few):,} and {int(many):,} rows"
             rows.append([label, f"{short}, {long}", f"{long / short:.1f}", "about 10"])
+        elif name == "peak":
+            peak = result["megabytes"]
+            rows.append(["the README's first command: peak MB", f"{peak:.0f}", "", goal(500, peak, at_most=True)])
+        elif name == "scaling":
+            for what, pairs in result["tenfold"].items():
+                for unit, (small, large) in pairs.items():
+                    label = f"`gail.py`: {unit}, and with ten times the {what}"
+                    rows.append([label, f"{small}, {large}", f"{large / small:.1f}", "about 10 at most"])
         else:
             early, late = result["megabytes"][0], result["megabytes"][-1]
             label = f"`{name}.py`: resident MB in the first and last tenth of {result['steps']:,} steps"
-            rows.append([label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}", "at most 1.05"])
+            rows.append(
+                [label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}", goal(1.05, late / early, at_most=True)]
+            )
     for path in RESULTS.glob("fisher.json"):
         for name, (kl, matrix) in json.loads(path.read_text())["milliseconds"].items():
             label = f"{name}: ms for a solve with `--fisher kl` and `matrix`"
-            rows.append([label, f"{kl}, {matrix}", f"{kl / matrix:.2f}", "1.3" + " **(missed)**" * (kl / matrix < 1.3)])
+            rows.append([label, f"{kl}, {matrix}", f"{kl / matrix:.2f}", goal(1.3, kl / matrix)])
     return table("what, measured, ratio, target", rows)
 
 
 def machines() -> str:
     results = [json.loads(path.read_text()) for path in RESULTS.glob("*.json")]
     versions = {f"{name} {version}" for result in results for name, version in result.get("versions", {}).items()}
-    return f"Measured on {', '.join(sorted({result['cpu'] for result in results}))} with {', '.join(sorted(versions))}."
+    cpus = sorted({result["cpu"] for result in results if "cpu" in result})
+    return f"Measured on {', '.join(cpus)} with {', '.join(sorted(versions))}."
 
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    makers: dict[str, Any] = {f.__name__: f for f in (scores, headlines, handover, resources, machines)}
+    makers: dict[str, Any] = {
+        f.__name__: f for f in (scores, headlines, published, speed, handover, resources, machines)
+    }
 
     def block(match: re.Match) -> str:
         name, *arguments = match[1].split()
@@ -129,22 +171,49 @@ def fill(text: str) -> str:
     return re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", block, text, flags=re.DOTALL)
 
 
-def plot() -> None:
+def plot(file: str, panels: dict[str, str], columns: int) -> None:
+    """Learning curves. `panels` maps each title to the pattern of its experiments' names."""
     from matplotlib.figure import Figure
 
-    figure = Figure((7, 3.4), layout="constrained")
-    axes = figure.subplots()
-    for name in HEADLINES:
-        curves = np.array([result["curve"] for result in load(name, EXPERIMENTS[name].seeds)])  # [seeds, points, 2]
-        steps, returns = curves[..., 0].mean(0) / 1000, curves[..., 1]
-        axes.plot(steps, returns.mean(0), label=name.split("-")[0].upper())
-        axes.fill_between(steps, returns.min(0), returns.max(0), alpha=0.15)
-    axes.set(xlabel="thousands of steps", ylabel="training return", title="Hopper-v4: mean and range over seeds")
-    figure.legend(loc="outside right center", frameon=False)
-    figure.savefig(ROOT / "docs" / "hopper.png", dpi=110)
+    drawn = {title: list(filter(load, fnmatch.filter(EXPERIMENTS, pattern))) for title, pattern in panels.items()}
+    drawn = {title: names for title, names in drawn.items() if names}
+    shape = -(-len(drawn) // columns), min(columns, len(drawn))
+    figure = Figure((max(7, 3.6 * shape[1]), 3 * shape[0]), layout="constrained")
+    figure.suptitle("Training return: mean and range over seeds")
+    for i, (title, names) in enumerate(drawn.items(), 1):
+        axes = figure.add_subplot(*shape, i, xlabel="thousands of steps", title=title)
+        for name in names:
+            curves = [np.array(result["curve"]).T for result in load(name)]
+            returns = np.array([np.interp(curves[0][0], *curve) for curve in curves])  # [seeds, points]
+            label = "no memory" if name.endswith("control") else f"{name.split('-')[0]}.py"
+            axes.plot(curves[0][0] / 1000, returns.mean(0), label=label)
+            axes.fill_between(curves[0][0] / 1000, returns.min(0), returns.max(0), alpha=0.15)
+        axes.legend(frameon=False)
+    figure.savefig(ROOT / "docs" / file, dpi=100)
+
+
+def plot_ablations() -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure((10.5, 3), layout="constrained")
+    for axes, (name, ablation) in zip(figure.subplots(1, len(ABLATIONS), squeeze=False)[0], ABLATIONS.items()):
+        scores = json.loads((RESULTS / f"ablation-{name}.json").read_text())["returns"]  # [2, seeds]
+        axes.bar(["as shipped", ablation.fault], np.mean(scores, 1), color=["C0", "C3"], alpha=0.6)
+        axes.plot(np.add.outer([0, 1], [-0.15, 0, 0.15]), scores, "k.")
+        axes.set_title(ablation.title, size="medium")
+    figure.supylabel("return; a dot for each seed", size="medium")
+    figure.savefig(ROOT / "docs" / "ablations.png", dpi=100)
+
+
+def main() -> None:
+    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+        page.write_text(fill(page.read_text()))
+    plot("mujoco.png", {f"{env}-v4": f"*-{env.lower()}" for env in MUJOCO}, 3)
+    memory = {"RepeatPreviousEasy": "repeat", "PositionOnlyCartPoleEasy": "position", "PendulumNoVelocity": "pendulum"}
+    memory |= {"MemoryS9": "minigrid", "MazeS2": "maze", "CartPoleNoVelocity": "cartpole"}
+    plot("memory.png", {title: f"*po_lstm-{name}*" for title, name in memory.items()}, 3)
+    plot_ablations()
 
 
 if __name__ == "__main__":
-    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
-        page.write_text(fill(page.read_text()))
-    plot()
+    tyro.cli(main)

@@ -1,11 +1,10 @@
-"""Memory over a long run, and the time to load demonstrations as they grow. Linux only; use an idle machine.
+"""Memory and time as the work grows. Linux only; use an idle machine.
 
-python -m benchmarks.resources loading
-python -m benchmarks.resources gail
-python -m benchmarks.resources ppo_lstm
+python -m benchmarks.resources {loading,scaling,peak,gail,ppo_lstm}
 """
 
 import json
+import os
 import re
 import subprocess
 import sys
@@ -19,7 +18,7 @@ import tyro
 
 import common
 from algos import gail, ppo_lstm
-from benchmarks.sweep import RESULTS, ROOT, provenance
+from benchmarks.sweep import ROOT, provenance, save
 
 
 def memory(script: str, folder: str) -> dict[str, Any]:
@@ -52,10 +51,40 @@ def loading(folder: str) -> dict[str, Any]:
     return {"seconds": seconds}
 
 
-def main(what: Literal["loading", "gail", "ppo_lstm"], /) -> None:
+def cost(folder: str, *flags: object) -> dict[str, float]:
+    """The training time and the peak resident size of gail.py on Hopper."""
+    run_dir = tempfile.mkdtemp(dir=folder)
+    argv = [sys.executable, "algos/gail.py", "--env-id", "Hopper-v4", "--run-dir", run_dir, *map(str, flags)]
+    _, status, usage = os.wait4(subprocess.Popen(argv, cwd=ROOT, stdout=subprocess.DEVNULL).pid, 0)
+    if status:
+        sys.exit("gail.py failed")
+    seconds = json.loads(Path(run_dir, "result.json").read_text())["seconds"]
+    return {"seconds": round(seconds, 2), "peak MB": round(usage.ru_maxrss / 1024)}
+
+
+def scaling(folder: str) -> dict[str, Any]:
+    """Two rounds at the default sizes, and with each size ten times as large."""
+
+    def two_rounds(envs: int = 16, steps: int = 128, copies: int = 1) -> dict[str, float]:
+        demos = np.load(ROOT / "algos" / "demos" / "Hopper-v4.npz")
+        tiled: Any = {key: np.concatenate([demos[key]] * copies) for key in common.DEMO_KEYS}
+        np.savez(f"{folder}/demos.npz", **tiled)
+        sizes = ["--num-envs", envs, "--num-steps", steps, "--total-timesteps", 2 * envs * steps]
+        return cost(folder, *sizes, "--demos", f"{folder}/demos.npz", "--eval-episodes", 0)
+
+    base = two_rounds()
+    large = {"envs": two_rounds(envs=160), "batch": two_rounds(steps=1280), "demonstrations": two_rounds(copies=10)}
+    return {"tenfold": {what: {unit: [base[unit], x[unit]] for unit in base} for what, x in large.items()}}
+
+
+def peak(folder: str) -> dict[str, Any]:
+    return {"megabytes": cost(folder)["peak MB"]}
+
+
+def main(what: Literal["loading", "scaling", "peak", "gail", "ppo_lstm"], /) -> None:
+    measures = {f.__name__: f for f in (loading, scaling, peak)}
     with tempfile.TemporaryDirectory() as folder:
-        record = provenance() | (loading(folder) if what == "loading" else memory(what, folder))
-    (RESULTS / f"resources-{what}.json").write_text(json.dumps(record) + "\n")
+        save(f"resources-{what}", provenance() | (measures[what](folder) if what in measures else memory(what, folder)))
 
 
 if __name__ == "__main__":

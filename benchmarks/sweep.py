@@ -3,15 +3,17 @@
 python -m benchmarks.sweep --only hopper --workers 2
 """
 
+import contextlib
 import fnmatch
 import json
 import platform
 import shlex
-import shutil
 import subprocess
 import sys
+import tempfile
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
 from pathlib import Path
 from typing import Any
 
@@ -20,34 +22,44 @@ import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from tqdm import tqdm
 
+import common
 from benchmarks import scripted
-from benchmarks.experiments import EXPERIMENTS, EXPERTS
+from benchmarks.experiments import EXPERIMENTS, EXPERTS, Experiment
+from benchmarks.patching import ROOT, patched_copy
 
-ROOT = Path(__file__).resolve().parents[1]
 RESULTS, RUNS = ROOT / "benchmarks" / "results", ROOT / "runs" / "benchmarks"
-recording = threading.Lock()
+preparing = threading.RLock()
 
 
-def run_script(command: str, folder: Path, *flags: object) -> None:
-    """Run a command from the start, in a folder under RUNS."""
-    script, *given = (str(demonstrations(x[1:])) if x[0] == "@" else x for x in shlex.split(command))
-    shutil.rmtree(folder, ignore_errors=True)
-    folder.mkdir(parents=True)
-    argv = [sys.executable, f"algos/{script}.py", *given, "--run-dir", str(folder), *map(str, flags)]
+def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
+    """Run an experiment from the start, in a new folder under RUNS."""
+    script, *given = (resolve(word, seed) for word in shlex.split(experiment.command))
+    (parent := RUNS / f"{name}__{seed}").mkdir(parents=True, exist_ok=True)
+    folder = Path(tempfile.mkdtemp(dir=parent))
+    path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
+    argv = [sys.executable, path, *given, "--run-dir", folder, "--seed", seed, "--eval-episodes", experiment.episodes]
     with (folder / "output.txt").open("w") as log:
-        subprocess.run(argv, cwd=ROOT, stdout=log, stderr=log, check=True)
+        if subprocess.run([*map(str, [*argv, *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
+            ending = "\n".join(Path(log.name).read_text().splitlines()[-3:])
+            raise RuntimeError(f"{log.name} on {platform.node()} ends:\n{ending}")
+    return folder
 
 
-def demonstrations(name: str) -> Path:
-    """An expert's episodes, recorded on first use. Other libraries' files must be put there by hand."""
-    path = RUNS / f"{name}.npz"
-    with recording:
-        if not path.exists() and name in EXPERTS:
-            run_script(EXPERTS[name], RUNS / name, "--seed", 100, "--save-demos", path)
+def resolve(word: str, seed: int) -> str:
+    """@EXPERT and %EXPERIMENT as paths on this machine, made on first use, so that workers need no shared disk."""
+    name = word[1:]
+    if word[0] == "%":
+        finished = sorted(RUNS.glob(f"{name}__{seed}/*/result.json"), key=lambda path: path.stat().st_mtime)
+        return str(finished[-1].parent if finished else run(name, EXPERIMENTS[name], seed))
+    if word[0] != "@":
+        return word
+    with preparing:  # other libraries' files must be put there by hand
+        if not (path := RUNS / f"{name}.npz").exists() and name in EXPERTS:
+            run(name, EXPERTS[name], 100, "--save-demos", path)
         elif not path.exists() and name in scripted.EXPERTS:
             RUNS.mkdir(parents=True, exist_ok=True)
             scripted.record(name, path)
-    return path
+    return str(path)
 
 
 def provenance() -> dict[str, Any]:
@@ -66,40 +78,65 @@ def learning_curve(folder: Path, points: int = 40) -> list[list[float]]:
     return [[int(part[-1, 0]), round(part[:, 1].mean(), 3)] for part in np.array_split(curve, min(points, len(curve)))]
 
 
-def measure(name: str, seed: int) -> bool:
-    experiment, folder, record = EXPERIMENTS[name], RUNS / f"{name}__{seed}", provenance()
-    try:
-        run_script(experiment.command.format(seed=seed), folder, "--seed", seed, "--eval-episodes", experiment.episodes)
-    except subprocess.CalledProcessError:
-        tqdm.write(f"{name}, seed {seed}, failed: see {folder / 'output.txt'}")
-        return False
+def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
+    """What a worker does. The record comes back as a value, not as a file."""
+    record, folder = provenance(), run(name, experiment, seed)
     result = json.loads((folder / "result.json").read_text())
     returns = np.array(result["eval_returns"])
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}
     record |= {"return": returns.mean(), "success": (returns > 0).mean(), "length": np.mean(result["eval_lengths"])}
-    record |= {"seconds": round(result["seconds"]), "curve": learning_curve(folder)}
-    RESULTS.mkdir(exist_ok=True)
-    (RESULTS / f"{folder.name}.json").write_text(json.dumps(record) + "\n")
-    return True
+    return record | {"seconds": round(result["seconds"]), "curve": learning_curve(folder)}
 
 
-def main(only: str = "", workers: int = 1) -> None:
+def save(name: str, record: dict[str, Any]) -> None:
+    common.write_atomically(RESULTS / f"{name}.json", lambda file: file.write(json.dumps(record).encode() + b"\n"))
+
+
+@contextlib.contextmanager
+def executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
+    if scheduler is None:  # each thread only waits for its run's process
+        common.require(workers >= 1, f"--workers is {workers}; it must be 1 or more.")
+        pool = ThreadPoolExecutor(workers)
+        try:
+            yield pool
+        finally:
+            pool.shutdown(cancel_futures=True)
+        return
+    try:
+        from distributed import Client
+
+        client = Client(scheduler)
+    except (ImportError, OSError, ValueError) as error:
+        advice = 'It needs pip install ".[cluster]" and a running Dask scheduler.'
+        raise common.InputError(f"Cannot use --scheduler {scheduler}: {error}. {advice}") from None
+    with client:
+        yield client.get_executor(pure=False)
+
+
+def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None:
     """Run what is not yet measured. To measure something again, delete its files in benchmarks/results.
 
     Args:
         only: run the jobs whose NAME__SEED holds this text, in which * matches anything
-        workers: runs at a time, one thread each
+        workers: runs at a time on this machine, one thread each
+        scheduler: the address of a Dask scheduler, whose workers then do the runs
     """
-    jobs = [
-        (name, seed)
-        for name, experiment in EXPERIMENTS.items()
-        for seed in experiment.seeds
-        if fnmatch.fnmatch(f"{name}__{seed}", f"*{only}*") and not (RESULTS / f"{name}__{seed}.json").exists()
-    ]
-    with ThreadPoolExecutor(workers) as pool:
-        done = list(tqdm(pool.map(lambda job: measure(*job), jobs), total=len(jobs), unit="run", disable=None))
-    sys.exit(0 if all(done) else 1)
+    jobs = {f"{name}__{seed}": (name, x, seed) for name, x in EXPERIMENTS.items() for seed in x.seeds}
+    common.require(chosen := fnmatch.filter(jobs, f"*{only}*"), f"No experiment's NAME__SEED holds {only}.")
+    failed = 0
+    with executor(workers, scheduler) as pool:
+        futures = {pool.submit(measure, *jobs[job]): job for job in chosen if not (RESULTS / f"{job}.json").exists()}
+        for future in tqdm(as_completed(futures), total=len(futures), unit="run", disable=None):
+            if error := future.exception():
+                tqdm.write(f"{futures[future]} failed: {error}", file=sys.stderr)
+                failed += 1
+            else:
+                save(futures[future], future.result())
+    sys.exit(1 if failed else 0)
 
 
 if __name__ == "__main__":
-    tyro.cli(main)
+    from benchmarks import sweep  # so that a Dask worker is sent `measure` by its name, and uses its own folders
+
+    with common.report_errors():
+        tyro.cli(sweep.main)

@@ -1,13 +1,21 @@
 """The sweep, and the figures that the docs take from it."""
 
+import importlib
 import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 
-from benchmarks import report, sweep
-from benchmarks.experiments import Experiment
-from tests.helpers import ROOT
+from benchmarks import patching, report, sweep
+from benchmarks.experiments import EXPERIMENTS, Experiment
+from tests.helpers import ROOT, copy_of_the_project
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
@@ -20,23 +28,76 @@ def test_a_miss_is_marked_and_a_partial_sweep_has_no_mean(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     monkeypatch.setattr(report, "random_return", lambda env_id: 10)
     monkeypatch.setitem(report.EXPERIMENTS, "x", Experiment("gail --env-id X", 0.8, "normalised", seeds=(1, 2)))
-    for seed, score, cells in [(1, 60, ["0.500, not run", "", "0.8"]), (2, 110, ["0.500, 1.000", "**0.750**"])]:
+    for seed, score, end in [(1, 60, "Not measured: `x`."), (2, 110, "0.500, 1.000 | **0.750** | 0.8 **(missed)** |")]:
         Path(f"x__{seed}.json").write_text(json.dumps({"return": score, "expert_return": 110, "steps": 1}))
-        assert report.row("x")[4 : 4 + len(cells)] == cells
-    assert "missed" in report.row("x")[-1]
+        assert report.scores("x").endswith(end)
+
+
+def test_every_experiments_flags_and_diff_fit_its_script():
+    for experiment in EXPERIMENTS.values():
+        script, *argv = shlex.split(experiment.command)
+        module = importlib.import_module(f"algos.{script}")
+        flags = {word[2:].removeprefix("no-").replace("-", "_") for word in argv if word.startswith("--")}
+        assert flags <= vars(module.Args()).keys()
+        source = Path(module.__file__).read_text()
+        assert (patching.apply(experiment.diff, source) != source) == bool(experiment.diff)
+
+
+def test_a_hunk_must_match_whole_lines_exactly_once():
+    assert patching.apply("@@\n a\n-b\n+c\n+d\n", "\nb\na\nb\nab\n") == "\nb\na\nc\nd\nab\n"
+    for text in ("\nab\n", "\nb\na\nb\n"):
+        with pytest.raises(ValueError, match="not once"):
+            patching.apply("@@\n-b\n+c\n", text)
+
+
+def sweep_of(monkeypatch, **commands):
+    tiny = "--num-envs 1 --num-steps 64 --total-timesteps 128"
+    experiments = {name: Experiment(f"ppo {tiny} {x}", episodes=2, seeds=(1,)) for name, x in commands.items()}
+    monkeypatch.setattr(sweep, "EXPERIMENTS", experiments)
+    monkeypatch.setattr(sweep, "RUNS", Path("runs").resolve())
+    monkeypatch.setattr(sweep, "RESULTS", Path("results").resolve())
 
 
 @pytest.mark.slow
-def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, tmp_path):
-    runs = {"bad": "ppo --gamma 2", "good": "ppo --num-envs 1 --num-steps 64 --total-timesteps 128"}
-    monkeypatch.setattr(sweep, "EXPERIMENTS", {k: Experiment(v, episodes=2, seeds=(1,)) for k, v in runs.items()})
-    monkeypatch.setattr(sweep, "RUNS", tmp_path / "runs")
-    monkeypatch.setattr(sweep, "RESULTS", tmp_path / "results")
+def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, capsys):
+    sweep_of(monkeypatch, bad="--gamma 2", good="", next="--init-from %good")
     with pytest.raises(SystemExit, match="1"):
         sweep.main()
-    (path,) = Path("results").iterdir()
-    assert path.name == "good__1.json" and [step for step, _ in json.loads(path.read_text())["curve"]] == [64, 128]
+    assert (
+        sorted(os.listdir("results")) == ["good__1.json", "next__1.json"] and "--gamma is 2" in capsys.readouterr().err
+    )
+    path = Path("results/good__1.json")
+    assert [step for step, _ in json.loads(path.read_text())["curve"]] == [64, 128]
     path.write_text("kept")
     with pytest.raises(SystemExit, match="0"):
         sweep.main(only="good")
     assert path.read_text() == "kept"
+
+
+@pytest.mark.slow
+def test_a_cluster_returns_every_result_though_a_worker_is_killed(monkeypatch):
+    distributed = pytest.importorskip("distributed")
+    sweep_of(monkeypatch, a="", b="", c="")
+    workers, local = [], {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "processes": False}
+
+    def kill_the_first_once_it_is_running():
+        while not list(Path("0").glob("runs/benchmarks/*/*/output.txt")) and workers[0].poll() is None:
+            time.sleep(0.05)
+        os.killpg(workers[0].pid, signal.SIGKILL)
+
+    with distributed.LocalCluster(n_workers=0, protocol="tcp", **local) as cluster, ThreadPoolExecutor() as threads:
+        command = [sys.executable, "-m", "distributed.cli.dask_worker", cluster.scheduler_address, "--no-nanny"]
+        command += ["--nthreads", "1", "--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+        try:
+            for clone in "01":  # each worker has a copy of the project, and shares no folder
+                workers.append(subprocess.Popen(command, cwd=copy_of_the_project(clone), start_new_session=True))
+            cluster.wait_for_workers(2, timeout=120)
+            killed = threads.submit(kill_the_first_once_it_is_running)
+            with pytest.raises(SystemExit, match="0"):
+                sweep.main(scheduler=cluster.scheduler_address)
+            assert killed.done() and workers[0].wait() == -9
+        finally:
+            for worker in workers:
+                worker.kill(), worker.wait()
+    assert [json.loads(Path(f"results/{name}__1.json").read_text())["steps"] for name in "abc"] == [128] * 3
+    assert len(list(Path("1").glob("runs/benchmarks/*/*/result.json"))) == 3 and not Path("runs").exists()

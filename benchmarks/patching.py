@@ -1,0 +1,37 @@
+"""Changed copies of a script, for the ablations and the recipes in the docs."""
+
+import importlib
+import shutil
+import types
+from pathlib import Path
+from typing import Any
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+def apply(diff: str, text: str) -> str:
+    """Apply a diff whose hunks begin with @@. It has no line numbers, so each hunk must match exactly once."""
+    for hunk in diff.split("@@")[1:]:
+        lines = hunk.splitlines()[1:]
+        old, new = ("".join(f"\n{line[1:]}" for line in lines if line[:1] != sign) + "\n" for sign in "+-")
+        if text.count(old) != 1:
+            raise ValueError(f"found {text.count(old)} times, not once:{old}")
+        text = text.replace(old, new)
+    return text
+
+
+def patched_module(script: str, diff: str) -> Any:
+    """The changed script, in this process."""
+    module, path = types.ModuleType(f"algos.{script}"), ROOT / "algos" / f"{script}.py"
+    module.__file__ = importlib.import_module(module.__name__).__file__  # dataclasses look the name up
+    exec(compile(apply(diff, path.read_text()), f"changed {path.name}", "exec"), vars(module))
+    return module
+
+
+def patched_copy(script: str, diff: str, folder: Path) -> Path:
+    """Put the changed script and common.py in the folder, with the shipped demonstrations."""
+    shutil.copytree(ROOT / "algos" / "demos", folder / "demos")
+    shutil.copy(ROOT / "common.py", folder)
+    path = folder / f"{script}.py"
+    path.write_text(apply(diff, (ROOT / "algos" / path.name).read_text()))
+    return path
