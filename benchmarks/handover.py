@@ -21,19 +21,21 @@ ENV_ID, GOAL, FIRST_UPDATES = "benchmarks.tasks:CartPoleNoVelocity-v1", 475, 20
 Scores = list[tuple[int, float]]  # (step, score) after each update
 
 
-def score(agent: Any, seed: int, episodes: int = 100) -> float:
-    """The mean return of the most likely actions. Each env plays one episode, so the mean is unbiased."""
+def score(agent: Any, seed: int, sample: bool = False, episodes: int = 100) -> float:
+    """The mean return. Each env plays one episode, so the mean is unbiased."""
     envs, state = common.Envs(common.RunArgs(ENV_ID, seed=seed + 1000), episodes), None
     returns, playing = np.zeros(episodes), np.ones(episodes, bool)
     while playing.any():
-        actions, state = agent.act(torch.as_tensor(envs.obs), state)
+        actions, state = agent.act(torch.as_tensor(envs.obs), state, sample)
         _, rewards, terminated, truncated = envs.step(actions.numpy())
         returns += rewards * playing
         playing &= ~(terminated | truncated)
     return returns.mean()
 
 
-def train_until(done: Callable[[Scores], bool], seed: int, init_from: str | None = None) -> tuple[Any, Scores]:
+def train_until(
+    done: Callable[[Scores], bool], seed: int, init_from: str | None = None, sample: bool = False
+) -> tuple[Any, Scores]:
     """PPO with the task's preset, scored after every update."""
     agents: list[Any] = []
     scores, log = [], common.Run.log
@@ -41,7 +43,7 @@ def train_until(done: Callable[[Scores], bool], seed: int, init_from: str | None
     def log_and_score(run: common.Run, metrics: Any) -> None:
         log(run, metrics)
         agents[:] = [run.agent]
-        scores.append((run.step, score(run.agent, seed)))
+        scores.append((run.step, score(run.agent, seed, sample)))
         if done(scores):
             raise StopIteration
 
@@ -53,10 +55,10 @@ def train_until(done: Callable[[Scores], bool], seed: int, init_from: str | None
 
 
 def demonstrations() -> str:
-    """50 episodes of PPO on seed 100, stopped at its first score from 225 to 325."""
+    """50 episodes of sampled actions by PPO on seed 100, stopped at its first score from 225 to 325."""
     if not (path := RUNS / "half-trained.npz").exists():
-        expert, _ = train_until(lambda scores: 225 <= scores[-1][1] <= 325, 100)
-        args = common.RunArgs(ENV_ID, seed=100, eval_episodes=50, save_demos=str(path))
+        expert, _ = train_until(lambda scores: 225 <= scores[-1][1] <= 325, 100, sample=True)
+        args = common.RunArgs(ENV_ID, seed=100, eval_episodes=50, eval_sample=True, save_demos=str(path))
         common.evaluate(expert, args, torch.device("cpu"))
     return str(path)
 
@@ -68,7 +70,7 @@ def measure(seed: int) -> dict[str, Any]:
     record = provenance()
     with tempfile.TemporaryDirectory() as folder:
         settings: Any = {"seed": seed, "device": "cpu", "eval_episodes": 0, "run_dir": folder}
-        clone, result = bc_lstm.train(bc_lstm.Args(ENV_ID, **settings, demos=demonstrations()))
+        clone, result = bc_lstm.train(bc_lstm.Args(ENV_ID, **settings, demos=demonstrations(), ent_coef=0))
         record |= {"expert_return": result["expert_return"], "clone": score(clone, seed)}
         _, record["tuned"] = train_until(lambda scores: len(scores) >= FIRST_UPDATES and reached(scores), seed, folder)
     return record | {"scratch": train_until(reached, seed)[1]}
