@@ -1,4 +1,4 @@
-"""Scripted experts for small tasks. Usage: python benchmarks/scripted.py NAME FILE.npz"""
+"""Scripted experts for small tasks. Usage: python -m benchmarks.scripted NAME FILE.npz"""
 
 import sys
 from collections.abc import Callable

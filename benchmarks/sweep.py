@@ -39,7 +39,7 @@ def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
     path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
     argv = [sys.executable, path, *given, "--run-dir", folder, "--seed", seed, "--eval-episodes", experiment.episodes]
     with (folder / "output.txt").open("w") as log:
-        if subprocess.run([*map(str, [*argv, *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
+        if subprocess.run([*map(str, [*argv, "--device", "cpu", *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
             ending = "\n".join(Path(log.name).read_text().splitlines()[-3:])
             raise RuntimeError(f"{log.name} on {platform.node()} ends:\n{ending}")
     return folder
@@ -123,15 +123,17 @@ def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None
     """
     jobs = {f"{name}__{seed}": (name, x, seed) for name, x in EXPERIMENTS.items() for seed in x.seeds}
     common.require(chosen := fnmatch.filter(jobs, f"*{only}*"), f"No experiment's NAME__SEED holds {only}.")
-    failed = 0
-    with executor(workers, scheduler) as pool:
-        futures = {pool.submit(measure, *jobs[job]): job for job in chosen if not (RESULTS / f"{job}.json").exists()}
-        for future in tqdm(as_completed(futures), total=len(futures), unit="run", disable=None):
-            if error := future.exception():
-                tqdm.write(f"{futures[future]} failed: {error}", file=sys.stderr)
-                failed += 1
-            else:
-                save(futures[future], future.result())
+    due, failed = [job for job in chosen if not (RESULTS / f"{job}.json").exists()], 0
+    with executor(workers, scheduler) as pool, tqdm(total=len(due), unit="run", disable=None) as bar:
+        for later in (False, True):  # a run that starts from another comes after it
+            futures = {pool.submit(measure, *jobs[job]): job for job in due if ("%" in jobs[job][1].command) == later}
+            for future in as_completed(futures):
+                if error := future.exception():
+                    tqdm.write(f"{futures[future]} failed: {error}", file=sys.stderr)
+                    failed += 1
+                else:
+                    save(futures[future], future.result())
+                bar.update()
     sys.exit(1 if failed else 0)
 
 

@@ -60,9 +60,10 @@ def sweep_of(monkeypatch, **commands):
 
 @pytest.mark.slow
 def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, capsys):
-    sweep_of(monkeypatch, bad="--gamma 2", good="", next="--init-from %good")
+    sweep_of(monkeypatch, next="--init-from %good", bad="--gamma 2", good="")
     with pytest.raises(SystemExit, match="1"):
         sweep.main()
+    assert len(os.listdir("runs/good__1")) == 1
     assert (
         sorted(os.listdir("results")) == ["good__1.json", "next__1.json"] and "--gamma is 2" in capsys.readouterr().err
     )

@@ -49,13 +49,13 @@ def test_the_buffer_keeps_the_latest_steps_whole(script):
 
 @each(OFF_POLICY)
 def test_a_resume_restores_the_buffer_and_drops_a_killed_runs_rows(script, monkeypatch):
-    train(script, **COUNTER, buffer_size=20, run_dir="run")
-    written = np.fromfile("run/replay.bin", np.float32).reshape(32, 6)
-    assert written[:, 0].tolist() == np.repeat(range(16), 2).tolist()
+    train(script, **COUNTER, buffer_size=20, total_timesteps=48, run_dir="run")
+    written = np.fromfile("run/replay.bin", np.float32).reshape(48, 6)
+    assert written[:, 0].tolist() == np.repeat(range(24), 2).tolist()
     Path("run/replay.bin").write_bytes(written.tobytes() + b"half a row")
-    assert table(script, monkeypatch, "--resume", "run").tolist() == written[[*range(20, 32), *range(12, 20)]].tolist()
-    larger = table(script, monkeypatch, "--resume", "run", "--buffer-size", 99, "--total-timesteps", 48)
-    assert larger[:32].tolist() == written.tolist() and larger.numpy().tobytes() == Path("run/replay.bin").read_bytes()
+    assert table(script, monkeypatch, "--resume", "run").tolist() == written[[*range(40, 48), *range(28, 40)]].tolist()
+    larger = table(script, monkeypatch, "--resume", "run", "--buffer-size", 99, "--total-timesteps", 64)
+    assert larger[:48].tolist() == written.tolist() and larger.numpy().tobytes() == Path("run/replay.bin").read_bytes()
 
 
 def test_a_checkpoint_holds_no_rows_and_writes_each_once(monkeypatch):
@@ -99,7 +99,7 @@ def fixed_agent(script, monkeypatch):
     for critic, values in ((agent.critic, [2.0, 3]), (agent.critic_target, [5.0, 7])):
         critic[-1].weight.data.zero_()
         critic[-1].bias.data = torch.tensor(values).view(2, 1, 1)
-    monkeypatch.setattr(script.SquashedGaussian, "sample", lambda pi: (pi.mode(), 0 * pi.mean[:, 0] - 2))
+    monkeypatch.setattr(script.SquashedGaussian, "sample", lambda pi: (pi.median(), 0 * pi.mean[:, 0] - 2))
     return agent, args
 
 

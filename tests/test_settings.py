@@ -23,6 +23,7 @@ IMPOSSIBLE = [
     ("total_timesteps", 15),
     ("total_timesteps", -1),
     ("epochs", -1),
+    ("buffer_size", 15),
     ("seed", -1),
     ("eval_episodes", -1),
     ("demo_subsample", 0),
@@ -78,7 +79,7 @@ def test_runs_that_would_do_nothing_say_so(capsys):
     main(ppo, "--resume", "run")
     train(ppo, init_from="run")
     err = capsys.readouterr().err
-    assert "complete at step 32" in err and "within --critic-warmup" in err
+    assert "complete at step 32" in err and "only from step 20,000" in err
 
 
 def test_an_id_stays_text_in_the_folder_name():
