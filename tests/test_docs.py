@@ -1,0 +1,91 @@
+"""The commands in the docs run, and the names and links in them exist."""
+
+import functools
+import importlib
+import re
+import runpy
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tyro
+
+from tests.helpers import ROOT, shell, tiny
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+MY_ENVS = "import gymnasium, tests.envs\ngymnasium.register('Thing-v0', lambda size: tests.envs.Counter(size))"
+EXTRAS = {"MazeS2": "pyglet", "walker-walk": "shimmy", "benchmarks.speed": "envpool"}
+
+
+def source(*patterns):
+    return "\n".join(path.read_text() for pattern in patterns for path in ROOT.glob(pattern))
+
+
+@each_page
+def test_names_flags_and_links_exist(page):
+    text = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+    code, tests = source("common.py", "algos/**/*.py", "benchmarks/*.py"), source("tests/*.py")
+    for name in re.findall(r"`([\w/]+\.py)`", text):
+        assert any((ROOT / folder / name).exists() for folder in (".", "algos", "benchmarks")), name
+    for name in re.findall(r"`(test_\w+)`", text):
+        assert f"def {name}(" in tests, name
+    for name in re.findall(r"(?<!\w)`(?!test_|common\.py)(?:common\.)?([A-Za-z]\w*)`", text):
+        defined = page.name in ("questions.md", "reading.md")
+        assert re.search(rf"(def|class) {name}\b", code) if defined else "_" not in name or name in code, name
+    for flag in re.findall(r"[` ]--(?:no-)?([a-z][a-z-]+)", text):
+        assert flag in ("help", "slow", "logdir") or f"{flag.replace('-', '_')}: " in code, flag
+    for file, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", text):
+        target = page.parent / file
+        assert target.exists(), file
+        if anchor:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [title.lower().replace(",", "").replace(" ", "-") for title in titles], anchor
+
+
+def run_script(path, argv, monkeypatch):
+    """At a tiny size. The sizes come last, so that they win."""
+    script = importlib.import_module(path.removesuffix(".py").replace("/", "."))
+    if hasattr(script, "Args") and not {"--evaluate", "--resume"} & set(argv):
+        sizes = tiny(script, eval_episodes=2, eval_max_steps=20)
+        argv += [f"--{k.replace('_', '-')}={v}" for k, v in sizes.items() if "env_" not in k and v is not True]
+    if re.search("--video|Maze", " ".join(argv)):  # two users of OpenGL cannot share a process
+        status, _, err = shell(script, *argv)
+        assert (status, err) == (0, "")
+    else:
+        monkeypatch.setattr(sys, "argv", [path, *argv])
+        script.main()
+
+
+def run_module(name, argv, monkeypatch):
+    """A benchmark's flags are parsed, but it measures nothing."""
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "argv", [name, *argv])
+        patch.setattr(tyro, "cli", lambda f, cli=tyro.cli: cli(functools.wraps(f)(lambda *_, **__: None)))
+        patch.delitem(sys.modules, name, raising=False)
+        runpy.run_module(name, run_name="__main__")
+
+
+@pytest.mark.slow
+@each_page
+def test_commands_run(page, monkeypatch):
+    Path("my_envs.py").write_text(MY_ENVS)
+    np.savez("theirs.npz", obs=np.zeros((3, 4)), acts=[0, 1, 0], dones=[0, 0, 1])
+    monkeypatch.delitem(sys.modules, "my_envs", raising=False)
+    for line in "".join(re.findall(r"```sh\n(.*?)```", page.read_text(), re.DOTALL)).splitlines():
+        program, *argv = shlex.split(line)
+        if any(word in line and not importlib.util.find_spec(package) for word, package in EXTRAS.items()):
+            continue
+        if program == "python" and argv[0] == "-m":
+            run_module(argv[1], argv[2:], monkeypatch)
+        elif program == "python":
+            run_script(argv[0], argv[1:], monkeypatch)
+        elif program == "diff":
+            assert subprocess.run([program, *argv], cwd=ROOT, capture_output=True).returncode == 1
+        elif program == "sudo":  # CI installs the same
+            assert set(argv[2:]) <= set(re.split(r"[\s()]", (ROOT / ".ci/run").read_text()))
+        else:  # CI runs the README's test command, and test_install.py starts its job
+            assert line.rpartition(" && ")[0] + " && .venv/bin/pytest" in (ROOT / ".ci/run").read_text()
