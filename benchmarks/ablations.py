@@ -24,7 +24,7 @@ class Ablation(NamedTuple):
     eval_kwargs: str = "{}"
 
 
-SMALL = {"num_envs": 8, "num_steps": 32, "update_epochs": 4, "num_minibatches": 2, "learning_rate": 3e-3}
+SMALL: dict[str, Any] = dict(num_envs=8, num_steps=32, update_epochs=4, num_minibatches=2, learning_rate=3e-3)
 ABLATIONS = {
     "limit": Ablation(
         "CashOut: trained on 2 steps,\nplayed for 100",
