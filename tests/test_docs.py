@@ -50,7 +50,7 @@ def run_script(path, argv, monkeypatch):
     """At a tiny size. The sizes come last, so that they win."""
     script = importlib.import_module(path.removesuffix(".py").replace("/", "."))
     if hasattr(script, "Args") and not {"--evaluate", "--resume"} & set(argv):
-        sizes = tiny(script, eval_episodes=2, eval_max_steps=20)
+        sizes = tiny(script)
         argv += [f"--{k.replace('_', '-')}={v}" for k, v in sizes.items() if "env_" not in k and v is not True]
     if re.search("--video|Maze", " ".join(argv)):  # two users of OpenGL cannot share a process
         status, _, err = shell(script, *argv)
