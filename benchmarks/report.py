@@ -114,12 +114,15 @@ def speed() -> str:
 
 
 def handover() -> str:
-    rows = []
-    for seed, result in enumerate(load("handover", (1, 2, 3)), 1):
+    figures = []
+    for result in load("handover", (1, 2, 3)):
         lowest = min(x for _, x in result["tuned"][:FIRST_UPDATES]) / result["clone"]
-        steps = [next((f"{step:,}" for step, x in result[run] if x >= GOAL), "never") for run in ("tuned", "scratch")]
-        rows.append([str(seed), number(result["expert_return"]), number(result["clone"]), f"{lowest:.0%}", *steps])
-    return table(f"seed, expert, clone, lowest share of the clone's return, steps to {GOAL}, from scratch", rows)
+        steps = [next((step for step, x in result[run] if x >= GOAL), np.inf) for run in ("tuned", "scratch")]
+        figures.append([result["expert_return"], result["clone"], lowest, *steps])
+    mean = np.mean(figures, axis=0)
+    rows = [[seed, *map(number, x), number(x[3] / x[4])] for seed, x in zip(["1", "2", "3", "mean"], [*figures, mean])]
+    rows.append(["target", "200 to 350", "", goal(0.8, mean[2]), "", "", goal(0.5, mean[3] / mean[4], at_most=True)])
+    return table(f"seed, expert, clone, lowest share of the clone's return, steps to {GOAL}, from scratch, ratio", rows)
 
 
 def resources() -> str:
