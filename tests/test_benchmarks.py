@@ -12,10 +12,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+import torch
 
-from benchmarks import patching, report, sweep
+from algos import a2c, ppo, ppo_lstm, sac, trpo
+from benchmarks import patching, report, speed, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
-from tests.helpers import ROOT, copy_of_the_project
+from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
@@ -102,3 +104,15 @@ def test_a_cluster_returns_every_result_though_a_worker_is_killed(monkeypatch):
                 worker.kill(), worker.wait()
     assert [json.loads(Path(f"results/{name}__1.json").read_text())["steps"] for name in "abc"] == [128] * 3
     assert len(list(Path("1").glob("runs/benchmarks/*/*/result.json"))) == 3 and not Path("runs").exists()
+
+
+@pytest.mark.slow
+@each([a2c, trpo, ppo, ppo_lstm, sac])
+def test_a_peer_takes_as_many_steps_and_updates_as_we_do(script, monkeypatch):
+    pytest.importorskip("sb3_contrib")
+    args, updates, step = script.Args(**tiny(script, env_id="Pendulum-v1", update_ratio=0.5)), [], torch.optim.Adam.step
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda *x: updates.append(1) or step(*x))
+    script.train(args)
+    ours = len(updates) * (1.5 if script is sac else 1)  # the peer's temperature has an optimiser of its own
+    updates.clear()
+    assert speed.make_peer(script, args).learn(32).num_timesteps == 32 and len(updates) == ours
