@@ -110,7 +110,8 @@ def speed() -> str:
         for path in RESULTS.glob(f"speed-{name}.json"):
             one, other = json.loads(path.read_text())["steps_a_second"]
             rows.append([work, against, f"{one:,.0f}, {other:,.0f}", f"{one / other:.2f}", goal(target, one / other)])
-    return table("work, against, steps a second, ratio, target", rows)
+    missing = ", ".join(f"`{name}`" for name in RACES if not (RESULTS / f"speed-{name}.json").exists())
+    return table("work, against, steps a second, ratio, target", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 
 
 def handover() -> str:
