@@ -83,7 +83,7 @@ def test_dm_control_repeats_actions_and_counts_every_step(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "vector"),
-    [("benchmarks.tasks:MazeS2-v0", "SyncVectorEnv"), ("miniworld:MiniWorld-MazeS2-v0", "AsyncVectorEnv")],
+    [("benchmarks.tasks:MazeS2-v0", "SyncEnvs"), ("miniworld:MiniWorld-MazeS2-v0", "AsyncVectorEnv")],
 )
 def test_several_mazes_give_the_frames_of_solo_runs(env_id, vector, monkeypatch):
     pytest.importorskip("pyglet")
