@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -71,6 +72,8 @@ def test_presets_name_real_flags_and_every_flag_has_help(script, capsys):
         main(script, "--help")
     text = capsys.readouterr().out
     assert all("--" + name.replace("_", "-") in text for name in names) and "a Gymnasium id" in text
+    order = ["env options", "--env-id", "run options", "--resume", "evaluation options", "--video", "learning options"]
+    assert re.search(".*".join([*order, "--learning-rate"]), text, re.DOTALL)
 
 
 def test_runs_that_would_do_nothing_say_so(capsys):
