@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import tyro
 
-import common
 from benchmarks.ablations import ABLATIONS
 from benchmarks.experiments import EXPERIMENTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
+from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
-from benchmarks.sweep import RESULTS, ROOT, save
+from benchmarks.sweep import RESULTS, ROOT, random_return
 
 HEADLINES = ["gail-hopper", "ppo-hopper", "trpo-hopper", "a2c-hopper"]
 
@@ -25,21 +25,6 @@ def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
     """Every seed's result, or none if any is missing."""
     paths = [RESULTS / f"{name}__{seed}.json" for seed in seeds or EXPERIMENTS[name].seeds]
     return [json.loads(path.read_text()) for path in paths] if all(path.exists() for path in paths) else []
-
-
-def random_return(env_id: str) -> float:
-    """The mean of 100 episodes of uniformly random actions. It is measured once, and kept with the results."""
-    if not (path := RESULTS / f"random-{common.env_name(env_id)}.json").exists():
-        env, total = common.make_env(common.RunArgs(env_id)), 0.0
-        env.action_space.seed(0)
-        for seed in range(100):
-            env.reset(seed=seed)
-            ended = False
-            while not ended:
-                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
-                total, ended = total + float(reward), terminated or truncated
-        save(path.stem, {"return": total / 100})
-    return json.loads(path.read_text())["return"]
 
 
 def score(experiment: Experiment, result: dict[str, Any]) -> float:
@@ -114,6 +99,22 @@ def speed() -> str:
     return table("work, against, steps a second, ratio, target", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 
 
+def sooner() -> str:
+    """A run that did not reach the goal counts as endless if it is ours, and as ending there if it is the peer's."""
+    rows = []
+    for name, (work, against, target, _) in CONTESTS.items():
+        for path in RESULTS.glob(f"sooner-{name}.json"):
+            ours, theirs = (json.loads(path.read_text())[side] for side in ("ours", "theirs"))
+            cells = [", ".join("over " * (not x["reached"]) + f"{x['seconds']:,.0f}" for x in runs) for runs in (ours, theirs)]
+            bound = np.median([x["seconds"] for x in theirs])
+            exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in theirs])
+            ratio = float(bound / np.median([x["seconds"] if x["reached"] else np.inf for x in ours]))
+            rows.append([work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}", goal(target, ratio)])
+    missing = ", ".join(f"`{name}`" for name in CONTESTS if not (RESULTS / f"sooner-{name}.json").exists())
+    header = "work, seconds by seed, against, its seconds, ratio of the medians, target"
+    return table(header, rows) + f"\n\nNot measured: {missing}." * bool(missing)
+
+
 def handover() -> str:
     figures = []
     for result in load("handover", (1, 2, 3)):
@@ -165,7 +166,7 @@ def machines() -> str:
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
     makers: dict[str, Any] = {
-        f.__name__: f for f in (scores, headlines, published, speed, handover, resources, machines)
+        f.__name__: f for f in (scores, headlines, published, speed, sooner, handover, resources, machines)
     }
 
     def block(match: re.Match) -> str:

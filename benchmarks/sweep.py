@@ -92,6 +92,21 @@ def save(name: str, record: dict[str, Any]) -> None:
     common.write_atomically(RESULTS / f"{name}.json", lambda file: file.write(json.dumps(record).encode() + b"\n"))
 
 
+def random_return(env_id: str) -> float:
+    """The mean of 100 episodes of uniformly random actions. It is measured once, and kept with the results."""
+    if not (path := RESULTS / f"random-{common.env_name(env_id)}.json").exists():
+        env, total = common.make_env(common.RunArgs(env_id)), 0.0
+        env.action_space.seed(0)
+        for seed in range(100):
+            env.reset(seed=seed)
+            ended = False
+            while not ended:
+                _, reward, terminated, truncated, _ = env.step(env.action_space.sample())
+                total, ended = total + float(reward), terminated or truncated
+        save(path.stem, {"return": total / 100})
+    return json.loads(path.read_text())["return"]
+
+
 @contextlib.contextmanager
 def executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
     if scheduler is None:  # each thread only waits for its run's process
