@@ -10,6 +10,7 @@ class Experiment(NamedTuple):
     episodes: int = 100
     seeds: tuple[int, ...] = (1, 2, 3)
     diff: str = ""  # applied to a copy of the script (see patching.py)
+    baseline: str = ""  # an experiment whose mean is added to the target
 
 
 TASK = "--env-id benchmarks.tasks:"
@@ -60,8 +61,10 @@ def gail_on(env: str) -> dict[str, Experiment]:
 
     steps = 250_000 if env == "Hopper" else 1_000_000
     found = {"four": gail(steps, target=0.95), "thinned": gail(2_000_000, "--demo-subsample 20", 0.9)}
-    found |= {"long": gail(3 * steps)} if env in ("Hopper", "Ant") else {}
-    found |= {"one": gail(500_000, target=0.9, demos=1)} if env == "Hopper" else {}
+    if env in ("Hopper", "Ant"):
+        found["long"] = gail(3 * steps, target=-0.05)._replace(baseline=f"gail-{env.lower()}-four")
+    if env == "Hopper":
+        found["one"] = gail(500_000, target=0.9, demos=1)
     found |= {"cloning": gail(0, "--bc-steps 5000"), "constant": gail(steps, "--reward logit", diff=CONSTANT_REWARD)}
     return {f"gail-{env.lower()}-{name}": experiment for name, experiment in found.items()}
 

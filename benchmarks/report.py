@@ -18,8 +18,6 @@ from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, random_return
 
-HEADLINES = ["gail-hopper", "ppo-hopper", "trpo-hopper", "a2c-hopper"]
-
 
 def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
     """Every seed's result, or none if any is missing."""
@@ -53,13 +51,20 @@ def goal(target: float | None, measured: float, at_most: bool = False) -> str:
     )
 
 
+def target_of(experiment: Experiment) -> float | None:
+    if experiment.target is None or not experiment.baseline:
+        return experiment.target
+    baseline = [score(experiment, result) for result in load(experiment.baseline)]
+    return round(float(np.mean(baseline)) + experiment.target, 3) if baseline else None
+
+
 def row(name: str) -> list[str]:
     experiment, results = EXPERIMENTS[name], load(name)
     script, _, *rest = re.sub(r"benchmarks.tasks:| --total-timesteps \d+", "", experiment.command).split()
     scores = [score(experiment, result) for result in results]
     task, mean = f"`{' '.join(rest)}`" + ", constant reward" * bool(experiment.diff), float(np.mean(scores))
     measure, by_seed = experiment.measure.replace("length", "length error"), ", ".join(map(number, scores))
-    target = goal(experiment.target, mean, at_most=experiment.measure == "length")
+    target = goal(target_of(experiment), mean, at_most=experiment.measure == "length")
     return [f"`{script}.py`", task, f"{results[0]['steps']:,}", measure, by_seed, f"**{number(mean)}**", target]
 
 
@@ -70,9 +75,11 @@ def scores(*scripts: str) -> str:
     return text + f"\n\nNot measured: {missing}." * bool(missing)
 
 
-def headlines() -> str:
-    rows = [[row(name)[i] for i in (0, 2, 3, 5)] for name in HEADLINES]
-    return table("script, steps, measure, mean over seeds", rows)
+def headline(name: str) -> str:
+    if not load(name):
+        return "not measured"
+    _, task, _, measure, _, mean, _ = row(name)
+    return f"{mean}{f' {measure}' * (measure != 'return')} on {task.strip('`').split()[0].rsplit('-', 1)[0]}"
 
 
 def published() -> str:
@@ -105,11 +112,16 @@ def sooner() -> str:
     for name, (work, against, target, _) in CONTESTS.items():
         for path in RESULTS.glob(f"sooner-{name}.json"):
             ours, theirs = (json.loads(path.read_text())[side] for side in ("ours", "theirs"))
-            cells = [", ".join("over " * (not x["reached"]) + f"{x['seconds']:,.0f}" for x in runs) for runs in (ours, theirs)]
+            cells = [
+                ", ".join("over " * (not x["reached"]) + f"{x['seconds']:,.0f}" for x in runs)
+                for runs in (ours, theirs)
+            ]
             bound = np.median([x["seconds"] for x in theirs])
             exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in theirs])
             ratio = float(bound / np.median([x["seconds"] if x["reached"] else np.inf for x in ours]))
-            rows.append([work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}", goal(target, ratio)])
+            rows.append(
+                [work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}", goal(target, ratio)]
+            )
     missing = ", ".join(f"`{name}`" for name in CONTESTS if not (RESULTS / f"sooner-{name}.json").exists())
     header = "work, seconds by seed, against, its seconds, ratio of the medians, target"
     return table(header, rows) + f"\n\nNot measured: {missing}." * bool(missing)
@@ -166,14 +178,14 @@ def machines() -> str:
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
     makers: dict[str, Any] = {
-        f.__name__: f for f in (scores, headlines, published, speed, sooner, handover, resources, machines)
+        f.__name__: f for f in (scores, headline, published, speed, sooner, handover, resources, machines)
     }
 
     def block(match: re.Match) -> str:
         name, *arguments = match[1].split()
-        return f"<!-- {match[1]} -->\n{makers[name](*arguments)}\n<!-- end -->"
+        return match[2].join([f"<!-- {match[1]} -->", makers[name](*arguments), "<!-- end -->"])
 
-    return re.sub(r"<!-- ([\w ]+) -->\n.*?<!-- end -->", block, text, flags=re.DOTALL)
+    return re.sub(r"<!-- ([\w -]+) -->(\n?).*?<!-- end -->", block, text, flags=re.DOTALL)
 
 
 def plot(file: str, panels: dict[str, str], columns: int) -> None:

@@ -60,7 +60,8 @@ def make_peer(script: Any, args: Any) -> Any:
     envs: Any = make_vec_env(lambda: common.make_env(args).env, args.num_envs, seed=args.seed)
     width, shared = args.hidden_size, {"gamma": args.gamma, "learning_rate": args.learning_rate, "device": "cpu"}
     if script is sac:
-        shared |= {"train_freq": args.num_steps, "gradient_steps": args.num_steps, "batch_size": args.batch_size}
+        updates = round(args.update_ratio * args.num_envs * args.num_steps)
+        shared |= {"train_freq": args.num_steps, "gradient_steps": updates, "batch_size": args.batch_size}
         return sb3.SAC("MlpPolicy", envs, learning_starts=0, policy_kwargs={"net_arch": [width] * 2}, **shared)
     envs = VecNormalize(envs, gamma=args.gamma)
     shared |= {"n_steps": args.num_steps, "gae_lambda": args.gae_lambda, "policy_kwargs": {"net_arch": [width] * 2}}
@@ -99,7 +100,7 @@ RACES: dict[str, tuple[str, str, float, Callable, Callable]] = {
         for env, env_id, steps, target in (("Hopper", HOPPER, 10_240, 1.4), ("CartPole", CARTPOLE, 20_480, 2))
     },
     "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", 3, *versus(ppo_lstm, CARTPOLE, 6144)),
-    "sac": ("`sac.py`, Hopper", "SB3", 1.5, *versus(sac, HOPPER, 200, learning_starts=0)),
+    "sac": ("`sac.py`, Hopper", "SB3", 1.5, *versus(sac, HOPPER, 2000, learning_starts=0)),
     "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", 1.2, partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
 }
 

@@ -10,12 +10,13 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks import patching, report, speed, sweep
+from benchmarks import patching, report, sooner, speed, stopwatch, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
@@ -33,6 +34,45 @@ def test_a_miss_is_marked_and_a_partial_sweep_has_no_mean(monkeypatch):
     for seed, score, end in [(1, 60, "Not measured: `x`."), (2, 110, "0.500, 1.000 | **0.750** | 0.8 **(missed)** |")]:
         Path(f"x__{seed}.json").write_text(json.dumps({"return": score, "expert_return": 110, "steps": 1}))
         assert report.scores("x").endswith(end)
+    assert report.fill("| <!-- headline x -->old<!-- end --> |").count("-->**0.750** normalised on X<!--") == 1
+    assert report.target_of(report.EXPERIMENTS["x"]._replace(target=-0.05, baseline="x")) == 0.7
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "ratio"),
+    [
+        ((1, 2, -3), (6, 10, -50), "| 5.0 | 4 |"),
+        ((1, 2, -3), (6, -7, -8), "| over 3.5 | 4 **(missed)** |"),
+        ((1, -2, -3), (6, 10, 50), "| 0.0 | 4 **(missed)** |"),
+    ],
+)
+def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, ratio, monkeypatch):
+    monkeypatch.setattr(report, "RESULTS", Path())
+    runs = [[{"seconds": abs(x), "reached": x > 0} for x in side] for side in (ours, theirs)]  # negative: not reached
+    Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
+    assert report.sooner().splitlines()[2].endswith(ratio)
+
+
+def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
+    clock = [0]
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
+
+    def act(obs):  # it learns to balance in the third round
+        clock[0] += 1000
+        return int(steps >= 30 and obs[2] + obs[3] > 0)
+
+    with (watch := stopwatch.Stopwatch(100, 60, "CartPole-v1", every=10)):
+        for steps in range(10, 100, 10):
+            clock[0] += 7
+            watch.check(steps, act)
+    assert [watch.result[key] for key in ("reached", "steps", "seconds")] == [True, 30, 14]
+
+
+@pytest.mark.slow
+def test_both_sides_of_a_contest_stop_at_the_first_scoring_that_reaches_the_goal():
+    pytest.importorskip("stable_baselines3")
+    for result in (sooner.ours("ppo", 10, 1), sooner.stable_baselines(10, 1000, 1)):
+        assert result["reached"] and result["steps"] == 8192 and result["best"] >= 10
 
 
 def test_every_experiments_flags_and_diff_fit_its_script():

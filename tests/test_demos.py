@@ -297,10 +297,13 @@ def test_the_converter_describes_a_file_and_writes_our_layout(capsys):
         formats.convert("d.npz", **ENV, output="ours.npz")
 
 
-@pytest.mark.parametrize(("env_id", "score"), [("Hopper-v4", 3300), ("Hopper-v5", 3300), ("CartPole-v1", 500)])
-def test_the_shipped_demonstrations(env_id, score, capsys):
+SHIPPED = [("Hopper-v4", 10, 3683), ("Hopper-v5", 10, 3683), ("Walker2d-v4", 10, 5737), ("HalfCheetah-v4", 8, 6655)]
+
+
+@pytest.mark.parametrize(("env_id", "episodes", "score"), [*SHIPPED, ("Ant-v4", 6, 5548), ("CartPole-v1", 10, 500)])
+def test_the_shipped_demonstrations(env_id, episodes, score, capsys):
     found = load(None, {"env_id": env_id})
-    assert len(found.ends) == 10 and found.mean_return >= score and capsys.readouterr().err == ""
+    assert (len(found.ends), round(found.mean_return)) == (episodes, score) and capsys.readouterr().err == ""
     assert all(path.stat().st_size < 1e6 for path in ROOT.glob("algos/demos/*.npz"))
 
 

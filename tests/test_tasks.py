@@ -81,6 +81,14 @@ def test_dm_control_repeats_actions_and_counts_every_step(monkeypatch):
 
 
 @pytest.mark.slow
+def test_the_planner_takes_the_dogs_38_actions(monkeypatch):
+    monkeypatch.setenv("MUJOCO_GL", "disable")
+    pytest.importorskip("dm_control")
+    agent, result = train(tdmpc2, env_id="benchmarks.tasks:dog-run-v0", total_timesteps=64, eval_episodes=0)
+    assert result["steps"] == 64 and agent.action_size == 38
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "vector"),
     [("benchmarks.tasks:MazeS2-v0", "SyncEnvs"), ("miniworld:MiniWorld-MazeS2-v0", "AsyncVectorEnv")],

@@ -128,3 +128,4 @@ def test_the_papers_model_has_five_million_weights_and_flags_override_it(monkeyp
     tdmpc2.main()
     learned = sum(p.numel() for p in tdmpc2.Agent(24, 6, given[0]).parameters() if p.requires_grad)
     assert round(learned / 1e6) == 5 and given[0].batch_size == 7
+    assert (given[0].update_ratio, given[0].tau) == (1, 0.01)  # the paper's, and not Pendulum's preset
