@@ -197,15 +197,17 @@ def plot(file: str, panels: dict[str, str], columns: int) -> None:
     shape = -(-len(drawn) // columns), min(columns, len(drawn))
     figure = Figure((max(7, 3.6 * shape[1]), 3 * shape[0]), layout="constrained")
     figure.suptitle("Training return: mean and range over seeds")
+    lines: dict[str, Any] = {}  # one of each label, which has the same colour in every panel
     for i, (title, names) in enumerate(drawn.items(), 1):
         axes = figure.add_subplot(*shape, i, xlabel="thousands of steps", title=title)
         for name in names:
             curves = [np.array(result["curve"]).T for result in load(name)]
             returns = np.array([np.interp(curves[0][0], *curve) for curve in curves])  # [seeds, points]
             label = "no memory" if name.endswith("control") else f"{name.split('-')[0]}.py"
-            axes.plot(curves[0][0] / 1000, returns.mean(0), label=label)
-            axes.fill_between(curves[0][0] / 1000, returns.min(0), returns.max(0), alpha=0.15)
-        axes.legend(frameon=False)
+            colour = lines[label].get_color() if label in lines else f"C{len(lines)}"
+            (lines[label],) = axes.plot(curves[0][0] / 1000, returns.mean(0), color=colour)
+            axes.fill_between(curves[0][0] / 1000, returns.min(0), returns.max(0), color=colour, alpha=0.15, lw=0)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=max(1, len(lines)), frameon=False)
     figure.savefig(ROOT / "docs" / file, dpi=100)
 
 
