@@ -76,7 +76,7 @@ def score(ablation: Ablation, diff: str, seed: int) -> float:
     settings = {k: resolve(v, seed) if k == "demos" else v for k, v in (SMALL | ablation.settings).items()}
     with tempfile.TemporaryDirectory() as folder:
         agent, _ = script.train(script.Args(**settings, seed=seed, device="cpu", run_dir=folder, eval_episodes=0))
-    args = common.RunArgs(ablation.settings["env_id"], ablation.eval_kwargs, seed, eval_episodes=100)
+    args = common.RunArgs(ablation.settings["env_id"], ablation.eval_kwargs, seed=seed, eval_episodes=100)
     return float(np.mean(common.evaluate(agent, args, torch.device("cpu"))[0]))
 
 
