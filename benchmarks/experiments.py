@@ -59,7 +59,7 @@ def gail_on(env: str) -> dict[str, Experiment]:
         command = f"gail --env-id {env}-v4 --num-demos {demos} --total-timesteps {steps} {flags}"
         return Experiment(command, target, "normalised", 50, diff=diff)
 
-    steps = 250_000 if env == "Hopper" else 1_000_000
+    steps = {"Hopper": 250_000, "Ant": 600_000}.get(env, 1_000_000)
     found = {"four": gail(steps, target=0.95), "thinned": gail(2_000_000, "--demo-subsample 20", 0.9)}
     if env in ("Hopper", "Ant"):
         found["long"] = gail(3 * steps, target=-0.05)._replace(baseline=f"gail-{env.lower()}-four")
