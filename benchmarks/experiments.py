@@ -66,7 +66,9 @@ def gail_on(env: str) -> dict[str, Experiment]:
         found["long"] = gail(3 * steps, target=-0.05)._replace(baseline=f"gail-{env.lower()}-four")
     if env == "Hopper":
         found["one"] = gail(500_000, target=0.9, demos=1)
-    found |= {"cloning": gail(0, "--bc-steps 5000"), "constant": gail(steps, "--reward logit", diff=CONSTANT_REWARD)}
+    constant = gail(steps, "--reward logit", diff=CONSTANT_REWARD)
+    found["cloning"] = gail(0, "--bc-steps 5000")
+    found["constant"] = constant if env == "Hopper" else constant._replace(seeds=(1,))  # it learns only to survive
     return {f"gail-{env.lower()}-{name}": experiment for name, experiment in found.items()}
 
 

@@ -18,6 +18,9 @@ from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, random_return
 
+LABELS = {"control": "no memory", "four": "4 episodes", "one": "1 episode", "thinned": "every 20th step"}  # by suffix
+LABELS |= {"long": "three times as long", "constant": "constant reward"}
+
 
 def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
     """Every seed's result, or none if any is missing."""
@@ -192,7 +195,8 @@ def plot(file: str, panels: dict[str, str], columns: int) -> None:
     """Learning curves. `panels` maps each title to the pattern of its experiments' names."""
     from matplotlib.figure import Figure
 
-    drawn = {title: list(filter(load, fnmatch.filter(EXPERIMENTS, pattern))) for title, pattern in panels.items()}
+    trained = [name for name in EXPERIMENTS if any(result["curve"] for result in load(name))]
+    drawn = {title: fnmatch.filter(trained, pattern) for title, pattern in panels.items()}
     drawn = {title: names for title, names in drawn.items() if names}
     shape = -(-len(drawn) // columns), min(columns, len(drawn))
     figure = Figure((max(7, 3.6 * shape[1]), 3 * shape[0]), layout="constrained")
@@ -203,7 +207,7 @@ def plot(file: str, panels: dict[str, str], columns: int) -> None:
         for name in names:
             curves = [np.array(result["curve"]).T for result in load(name)]
             returns = np.array([np.interp(curves[0][0], *curve) for curve in curves])  # [seeds, points]
-            label = "no memory" if name.endswith("control") else f"{name.split('-')[0]}.py"
+            label = LABELS.get(name.split("-")[-1], f"{name.split('-')[0]}.py")
             colour = lines[label].get_color() if label in lines else f"C{len(lines)}"
             (lines[label],) = axes.plot(curves[0][0] / 1000, returns.mean(0), color=colour)
             axes.fill_between(curves[0][0] / 1000, returns.min(0), returns.max(0), color=colour, alpha=0.15, lw=0)
@@ -228,6 +232,7 @@ def main() -> None:
     for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
         page.write_text(fill(page.read_text()))
     plot("mujoco.png", {f"{env}-v4": f"*-{env.lower()}" for env in MUJOCO}, 3)
+    plot("imitation.png", {f"{env}-v4": f"gail-{env.lower()}-*" for env in MUJOCO[:4]}, 2)
     memory = {"RepeatPreviousEasy": "repeat", "PositionOnlyCartPoleEasy": "position", "PendulumNoVelocity": "pendulum"}
     memory |= {"MemoryS9": "minigrid", "MazeS2": "maze", "CartPoleNoVelocity": "cartpole"}
     plot("memory.png", {title: f"*po_lstm-{name}*" for title, name in memory.items()}, 3)
