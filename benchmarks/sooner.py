@@ -71,7 +71,7 @@ def gail_goal() -> float:
     return floor + 0.9 * (float(expert) - floor)
 
 
-def main(name: Literal["ppo", "gail"], /, peer_python: str = sys.executable, margin: float = 1.2) -> None:
+def main(name: Literal["ppo", "gail"], /, peer_python: str = sys.executable, margin: float = 1.05) -> None:
     """Two runs at a time, with a thread each.
 
     Args:
