@@ -60,12 +60,14 @@ def gail_on(env: str) -> dict[str, Experiment]:
         return Experiment(command, target, "normalised", 50, diff=diff)
 
     steps = {"Hopper": 250_000, "Ant": 600_000}.get(env, 1_000_000)
-    thinned_steps = {"Walker2d": 1_500_000, "Ant": 800_000}.get(env, 1_000_000)
+    thinned_steps = {"Walker2d": 2_000_000, "Ant": 800_000}.get(env, 1_000_000)
     found = {"four": gail(steps, target=0.95), "thinned": gail(thinned_steps, "--demo-subsample 20", 0.9)}
     if env in ("Hopper", "Ant"):
         found["long"] = gail(3 * steps, target=-0.05)._replace(baseline=f"gail-{env.lower()}-four")
     if env == "Hopper":
         found["one"] = gail(500_000, target=0.9, demos=1)
+    if env == "Walker2d":
+        found["smooth"] = gail(1_500_000, "--demo-subsample 20 --gradient-penalty 0.8")
     constant = gail(steps, "--reward logit", diff=CONSTANT_REWARD)
     found["cloning"] = gail(0, "--bc-steps 5000")
     found["constant"] = constant if env == "Hopper" else constant._replace(seeds=(1,))  # it learns only to survive

@@ -19,6 +19,7 @@ from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, random_return
 
 LABELS = {"control": "no memory", "four": "4 episodes", "one": "1 episode", "thinned": "every 20th step"}  # by suffix
+LABELS["smooth"] = "every 20th step, smoother D"
 LABELS |= {"long": "three times as long", "constant": "constant reward"}
 
 
