@@ -19,8 +19,7 @@ from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, random_return
 
 LABELS = {"control": "no memory", "four": "4 episodes", "one": "1 episode", "thinned": "every 20th step"}  # by suffix
-LABELS["smooth"] = "every 20th step, smoother D"
-LABELS |= {"long": "three times as long", "constant": "constant reward"}
+LABELS |= {"long": "three times as long", "constant": "constant reward", "smooth": "every 20th step, smoother D"}
 
 
 def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
