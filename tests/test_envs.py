@@ -145,6 +145,7 @@ def test_mujoco_is_filmed_without_a_screen_and_stays_in_view(monkeypatch):
     [
         ("reset", lambda self: np.zeros(1), "old gym"),
         ("reset", lambda self, **_: np.zeros(1), "old gym"),
+        ("step", lambda self, action: (np.zeros(1), 0.0, False, {}), "old gym"),
         ("observe", lambda self: np.zeros(2), "gave 2 observation values"),
     ],
 )
