@@ -62,7 +62,6 @@ def make_peer(script: Any, args: Any) -> Any:
     if script is sac:
         updates = round(args.update_ratio * args.num_envs * args.num_steps)
         shared |= {"train_freq": args.num_steps, "gradient_steps": updates, "batch_size": args.batch_size}
-        shared["n_steps"] = args.n_step
         return sb3.SAC("MlpPolicy", envs, learning_starts=0, policy_kwargs={"net_arch": [width] * 2}, **shared)
     envs = VecNormalize(envs, gamma=args.gamma)
     shared |= {"n_steps": args.num_steps, "gae_lambda": args.gae_lambda, "policy_kwargs": {"net_arch": [width] * 2}}

@@ -109,31 +109,7 @@ def test_the_critics_target(script, terminated, truncated, y, monkeypatch):
     agent, args = fixed_agent(script, monkeypatch)
     ends = torch.tensor([[terminated], [truncated]]).bool()
     batch = script.Transitions(torch.ones(1, 3), torch.ones(1, 2), torch.ones(1, 3), torch.ones(1), *ends)
-    assert script.critic_loss(agent, batch, args.gamma).item() == pytest.approx(((2 - y) ** 2 + (3 - y) ** 2) / 2)
-
-
-@pytest.mark.parametrize("n", [1, 3])
-def test_a_merged_step_stops_at_an_ending_and_where_the_rows_do_not_follow(n):
-    obs = torch.arange(3.0).view(3, 1, 1).repeat(1, 4, 1)
-    next_obs, rewards = obs + 1, torch.tensor([[1.0], [10], [100]]).expand(3, 4)
-    terminated, truncated = torch.zeros(2, 3, 4, dtype=torch.bool)
-    terminated[1, 1], truncated[0, 2], obs[2, 3] = True, True, 9  # column 0 runs on
-    steps = sac.Transitions(*(x[:n] for x in (obs, obs + 5, next_obs, rewards, terminated, truncated)))
-    merged, discount = sac.merge(steps, 0.5)
-    lengths = [3, 2, 1, 2] if n == 3 else [1] * 4
-    assert merged.rewards.tolist() == ([31, 6, 1, 6] if n == 3 else [1] * 4)
-    assert merged.next_obs[:, 0].tolist() == lengths and discount.tolist() == [0.5**k for k in lengths]
-    assert merged.terminated.tolist() == [False, n == 3, False, False]
-    assert (merged.obs == 0).all() and (merged.actions == 5).all()
-
-
-def test_n_steps_are_one_envs_steps_in_order(monkeypatch):
-    seen, loss = [], sac.critic_loss
-    monkeypatch.setattr(sac, "critic_loss", lambda agent, *x: seen.append(x) or loss(agent, *x))
-    train(sac, **COUNTER, num_envs=2, n_step=3, gamma=0.5)
-    spans = torch.cat([(batch.next_obs - batch.obs)[:, 0] for batch, _ in seen])
-    assert set(spans.tolist()) == {1, 2, 3} and spans.median() == 3
-    assert torch.cat([discount for _, discount in seen]).equal(0.5**spans)
+    assert script.critic_loss(agent, batch, args).item() == pytest.approx(((2 - y) ** 2 + (3 - y) ** 2) / 2)
 
 
 @soft
