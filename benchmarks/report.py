@@ -211,7 +211,7 @@ def plot(file: str, panels: dict[str, str], columns: int) -> None:
             colour = lines[label].get_color() if label in lines else f"C{len(lines)}"
             (lines[label],) = axes.plot(curves[0][0] / 1000, returns.mean(0), color=colour)
             axes.fill_between(curves[0][0] / 1000, returns.min(0), returns.max(0), color=colour, alpha=0.15, lw=0)
-    figure.legend(lines.values(), lines, loc="outside lower center", ncols=max(1, len(lines)), frameon=False)
+    figure.legend(lines.values(), lines, loc="outside lower center", ncols=3, frameon=False)
     figure.savefig(ROOT / "docs" / file, dpi=100)
 
 
