@@ -90,14 +90,14 @@ def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callab
     return partial(ours, script, env_id, steps, **changes), partial(theirs, script, env_id, steps)
 
 
-PPO_HOPPER = partial(ours, ppo, HOPPER, 10_240)
+PPO_HOPPER = partial(ours, ppo, HOPPER, 40_960)
 # name: the work, what it is set against, the target for their ratio, and the two sides
 RACES: dict[str, tuple[str, str, float, Callable, Callable]] = {
-    "bare": ("`ppo.py`, Hopper", "the bare simulator", 0.65, PPO_HOPPER, partial(bare, HOPPER, 10_240)),
+    "bare": ("`ppo.py`, Hopper", "the bare simulator", 0.65, PPO_HOPPER, partial(bare, HOPPER, 40_960)),
     **{
         f"{name}-{env}": (f"`{name}.py`, {env}", peer, target, *versus(script, env_id, steps))
         for name, script, peer in (("ppo", ppo, "SB3"), ("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
-        for env, env_id, steps, target in (("Hopper", HOPPER, 10_240, 1.4), ("CartPole", CARTPOLE, 20_480, 2))
+        for env, env_id, steps, target in (("Hopper", HOPPER, 40_960, 1.4), ("CartPole", CARTPOLE, 20_480, 2))
     },
     "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", 3, *versus(ppo_lstm, CARTPOLE, 6144)),
     "sac": ("`sac.py`, Hopper", "SB3", 1.5, *versus(sac, HOPPER, 2000, learning_starts=0)),
