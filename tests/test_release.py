@@ -18,6 +18,7 @@ from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, nam
 MODULES = {"common.py": common, "algos/demos/formats.py": formats} | {f"algos/{name(x)}.py": x for x in SCRIPTS}
 RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "gae_lambda", "anneal_std"}}  # defaults that have changed
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty"}
+ADDED = {"expert_stats": False, "critic_learning_rate": None, "anneal_share": 1.0}  # to gail, with 0.1's behaviour
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 
 
@@ -77,7 +78,9 @@ def three_runs(script, version, folder, settings):
         "tuned": flags(script, **settings, init_from=f"{folder}/fresh", run_dir=f"{folder}/tuned", seed=2) + longer,
     }
     if version is gail:  # but a resumed run must find out by itself
-        commands["fresh"].append("--no-expert-stats")
+        added = ["--no-expert-stats", "--critic-learning-rate=None", "--anneal-share=1"]
+        commands["fresh"] += added
+        commands["tuned"] += added
     found = {}
     for run, argv in commands.items():
         if run == "resumed":  # all versions go on from the release's files
@@ -123,7 +126,7 @@ def test_an_expert_that_never_terminates_gives_the_releases_weights_with_the_def
     old = release.released(script)
     expected, _ = old.train(old.Args(**settings))
     settings = released_defaults(script) | settings | {"reward": script.Args.reward}
-    assert weights(train(script, **settings, expert_stats=False)[0].actor).equal(weights(expected.actor))
+    assert weights(train(script, **settings, **ADDED)[0].actor).equal(weights(expected.actor))
 
 
 def test_a_released_script_finds_the_shipped_demonstrations(monkeypatch):
