@@ -5,7 +5,6 @@ from typing import Literal, NamedTuple
 
 class Experiment(NamedTuple):
     command: str  # @NAME stands for the demonstrations of that expert, and %NAME for that experiment's run
-    target: float | None = None  # for the mean over seeds
     measure: Literal["return", "success", "normalised", "length"] = "return"
     episodes: int = 100
     seeds: tuple[int, ...] = (1, 2, 3)
@@ -22,8 +21,6 @@ PILLAR = f"{TASK}Pillar-v0 --demos @steer"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
 FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
-TARGETS = {"ppo": (3300, 4000, 6000, 4000, 320), "trpo": (3400, 4500, 4500, 3600, 355)}
-TARGETS["a2c"] = (1500, 1500, 3100, 3500, 210)
 
 TIANSHOU = "v3 envs, best point of a 10-seed mean, sampled actions"
 PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the source, its measure, and its scores on MUJOCO
@@ -56,84 +53,84 @@ CONSTANT_REWARD = """@@ imitation_rewards
 """
 
 
-def with_control(name: str, command: str, target: float, measure: Literal["return", "normalised"] = "return") -> dict:
-    control = Experiment(f"{command} --no-memory", None, measure)
-    return {name: Experiment(command, target, measure), f"{name}-control": control}
+def with_control(name: str, command: str, measure: Literal["return", "normalised"] = "return") -> dict:
+    control = Experiment(f"{command} --no-memory", measure)
+    return {name: Experiment(command, measure), f"{name}-control": control}
 
 
 def with_cloning(name: str, experiment: Experiment) -> dict[str, Experiment]:
     command = f"{experiment.command.partition(' --total-timesteps')[0]} --bc-steps 5000 --total-timesteps 0"
-    return {name: experiment, f"{name}-cloning": experiment._replace(command=command, target=None)}
+    return {name: experiment, f"{name}-cloning": experiment._replace(command=command)}
 
 
-def imitating(flags: str, target: float | None = None) -> Experiment:
+def imitating(flags: str) -> Experiment:
     stated = 3761 if CILO in flags else None
-    return Experiment(f"gail {flags}", target, "normalised", episodes=50, expert_return=stated)
+    return Experiment(f"gail {flags}", "normalised", episodes=50, expert_return=stated)
 
 
-def with_prior(name: str, env: str, target: float, seeds: tuple[int, ...]) -> dict[str, Experiment]:
-    planner = Experiment(f"tdmpc2 {env}", target, episodes=100 if env == PENDULUM else 50, seeds=seeds)
-    prior = planner._replace(command=f"{planner.command} --evaluate %{name} --no-plan", target=None)
+def with_prior(name: str, env: str, seeds: tuple[int, ...]) -> dict[str, Experiment]:
+    planner = Experiment(f"tdmpc2 {env}", episodes=100 if env == PENDULUM else 50, seeds=seeds)
+    prior = planner._replace(command=f"{planner.command} --evaluate %{name} --no-plan")
     return {name: planner, f"{name}-prior": prior}
 
 
 EXPERIMENTS = {
     **{
-        f"{script}-{env.lower()}": Experiment(f"{script} --env-id {env}-v4", target, episodes=50)
-        for script, targets in TARGETS.items()
-        for env, target in zip(MUJOCO, targets)
+        f"{script}-{env.lower()}": Experiment(f"{script} --env-id {env}-v4", episodes=50)
+        for script in PUBLISHED
+        for env in MUJOCO
     },
-    "ppo-cartpole": Experiment(f"ppo {CARTPOLE}", 500),
-    "trpo-cartpole": Experiment(f"trpo {CARTPOLE}", 475),
-    "a2c-cartpole": Experiment(f"a2c {CARTPOLE}", 475),
-    **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", 0.95, "success") for name in ("ppo", "trpo", "a2c")},
+    "ppo-cartpole": Experiment(f"ppo {CARTPOLE}"),
+    "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
+    "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),
+    **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
     "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
     "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
-    **with_cloning("gail-hopper-thinned", imitating(f"{HOPPER} {THINNED}", 0.9)),
+    **with_cloning("gail-hopper-thinned", imitating(f"{HOPPER} {THINNED}")),
     "gail-hopper-thinned-both": imitating(f"{HOPPER} {THINNED} --bc-steps 5000 --total-timesteps 150000"),
-    **with_cloning("gail-walker2d-thinned", imitating(f"--env-id Walker2d-v4 {THINNED}", 0.9)),
-    **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}", 0.9)),
-    **with_cloning("gail-ant-thinned", imitating(f"--env-id Ant-v4 {THINNED}", 0.9)),
-    **with_cloning("gail-cilo", imitating(CILO, 0.92)),
-    "gail-cilo-long": imitating(f"{CILO} --total-timesteps 900000", 0.92),
+    **with_cloning("gail-walker2d-thinned", imitating(f"--env-id Walker2d-v4 {THINNED}")),
+    **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}")),
+    **with_cloning("gail-ant-thinned", imitating(f"--env-id Ant-v4 {THINNED}")),
+    **with_cloning("gail-cilo", imitating(CILO)),
+    "gail-cilo-long": imitating(f"{CILO} --total-timesteps 900000"),
     "gail-cilo-both": imitating(f"{CILO} --bc-steps 5000 --total-timesteps 150000"),
-    **with_cloning("gail-pillar", Experiment(f"gail {PILLAR}", 0.95, "success")),
-    "gail-pillar-both": Experiment(f"gail {PILLAR} --bc-steps 5000 --total-timesteps 150000", None, "success"),
-    "gail-pillar-shared": Experiment(f"gail {PILLAR} --reward absorbing", None, "success"),
-    **with_cloning("gail-lake", Experiment(f"gail {TASK}FrozenLakeNoSlip-v1 --demos @skate", 0.95, "success")),
-    **with_cloning("gail-lander", Experiment("gail --env-id LunarLander-v3 --demos @land", 0.95, "normalised")),
-    **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", 0.15, "length")),
-    **with_cloning("gail-fall", Experiment(f"gail {CARTPOLE} --demos @fall", 0.15, "length")),
-    **with_cloning("gail-fetch", Experiment(f"gail {FETCH} --total-timesteps 100000", None, "success")),
-    "gail-balance": Experiment(f"gail {CARTPOLE} --demos @balance", 0.15, "length"),
-    "gail-foreign-cartpole": Experiment(f"gail {CARTPOLE} --demos @imitation_cartpole", 450),
-    "gail-foreign-pendulum": Experiment(f"gail {PENDULUM} --demos @stable_baselines_pendulum", -200),
+    **with_cloning("gail-pillar", Experiment(f"gail {PILLAR}", "success")),
+    "gail-pillar-both": Experiment(f"gail {PILLAR} --bc-steps 5000 --total-timesteps 150000", "success"),
+    "gail-pillar-shared": Experiment(f"gail {PILLAR} --reward absorbing", "success"),
+    **with_cloning("gail-lake", Experiment(f"gail {TASK}FrozenLakeNoSlip-v1 --demos @skate", "success")),
+    **with_cloning("gail-lander", Experiment("gail --env-id LunarLander-v3 --demos @land", "normalised")),
+    **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", "length")),
+    **with_cloning("gail-fall", Experiment(f"gail {CARTPOLE} --demos @fall", "length")),
+    **with_cloning("gail-fetch", Experiment(f"gail {FETCH} --total-timesteps 100000", "success")),
+    "gail-balance": Experiment(f"gail {CARTPOLE} --demos @balance", "length"),
+    "gail-foreign-cartpole": Experiment(f"gail {CARTPOLE} --demos @imitation_cartpole"),
+    "gail-foreign-pendulum": Experiment(f"gail {PENDULUM} --demos @stable_baselines_pendulum"),
     # No setting was chosen on these four.
-    **with_cloning("gail-unseen-reacher", imitating("--env-id Reacher-v4 --demos @reacher", 0.9)),
-    **with_cloning("gail-unseen-double", imitating("--env-id InvertedDoublePendulum-v4 --demos @double", 0.9)),
-    **with_cloning("gail-unseen-bipedal", imitating("--env-id BipedalWalker-v3 --demos @bipedal", 0.9)),
-    **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", 0.9, "success")),
+    **with_cloning("gail-unseen-reacher", imitating("--env-id Reacher-v4 --demos @reacher")),
+    **with_cloning("gail-unseen-double", imitating("--env-id InvertedDoublePendulum-v4 --demos @double")),
+    **with_cloning("gail-unseen-bipedal", imitating("--env-id BipedalWalker-v3 --demos @bipedal")),
+    **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", "success")),
     "ppo-tuned": Experiment(
         f"ppo {HOPPER} --init-from %gail-hopper --total-timesteps 100000 --gamma 0.997 --gae-lambda 0.98", episodes=50
     ),
-    **with_control("ppo_lstm-repeat", f"ppo_lstm {TASK}RepeatPreviousEasy-v0", 0.98),
-    **with_control("ppo_lstm-position", f"ppo_lstm {TASK}PositionOnlyCartPoleEasy-v0", 0.98),
-    **with_control("ppo_lstm-pendulum", f"ppo_lstm {TASK}PendulumNoVelocity-v1", -180),
-    **with_control("ppo_lstm-minigrid", f"ppo_lstm {TASK}MemoryS9-v0", 0.92),
-    "ppo_lstm-maze": Experiment(f"ppo_lstm {TASK}MazeS2-v0", 0.96, "success", episodes=500),
-    **with_control("trpo_lstm-cartpole", f"trpo_lstm {TASK}CartPoleNoVelocity-v1", 475),
-    **with_control("gail_lstm-recall", f"gail_lstm {TASK}Recall-v0 --demos @recall", 0.95),
-    "gail_lstm-pillar": Experiment(f"gail_lstm {PILLAR}", None, "success"),
-    **with_control("bc_lstm-recall", f"bc_lstm {TASK}Recall-v0 --demos @recall", 0.95),
-    **with_control("bc_lstm-pendulum", f"bc_lstm {TASK}PendulumNoVelocity-v1 --demos @pendulum", 0.95, "normalised"),
-    "bc_lstm-foreign-cartpole": Experiment(f"bc_lstm {CARTPOLE} --demos @imitation_cartpole", 450),
-    "bc_lstm-foreign-pendulum": Experiment(f"bc_lstm {PENDULUM} --demos @stable_baselines_pendulum", -200),
-    "sac-pendulum": Experiment(f"sac {PENDULUM}", -165),
-    "sac-hopper": Experiment(f"sac {HOPPER}", 3000, episodes=50),
-    "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", 7000, episodes=50),
-    "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", 0.95, "normalised", episodes=50),
-    **with_prior("tdmpc2-pendulum", PENDULUM, -165, (1, 2, 3)),
-    **with_prior("tdmpc2-swingup", f"{TASK}cartpole-swingup-v0", 800, (1,)),
-    **with_prior("tdmpc2-walk", f"{TASK}walker-walk-v0", 800, (1,)),
+    **with_control("ppo_lstm-repeat", f"ppo_lstm {TASK}RepeatPreviousEasy-v0"),
+    **with_control("ppo_lstm-position", f"ppo_lstm {TASK}PositionOnlyCartPoleEasy-v0"),
+    **with_control("ppo_lstm-pendulum", f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
+    **with_control("ppo_lstm-minigrid", f"ppo_lstm {TASK}MemoryS9-v0"),
+    "ppo_lstm-maze": Experiment(f"ppo_lstm {TASK}MazeS2-v0", "success", episodes=500),
+    **with_control("trpo_lstm-cartpole", f"trpo_lstm {TASK}CartPoleNoVelocity-v1"),
+    **with_control("gail_lstm-recall", f"gail_lstm {TASK}Recall-v0 --demos @recall"),
+    "gail_lstm-pillar": Experiment(f"gail_lstm {PILLAR}", "success"),
+    **with_control("bc_lstm-recall", f"bc_lstm {TASK}Recall-v0 --demos @recall"),
+    **with_control("bc_lstm-pendulum", f"bc_lstm {TASK}PendulumNoVelocity-v1 --demos @pendulum", "normalised"),
+    "bc_lstm-foreign-cartpole": Experiment(f"bc_lstm {CARTPOLE} --demos @imitation_cartpole"),
+    "bc_lstm-foreign-pendulum": Experiment(f"bc_lstm {PENDULUM} --demos @stable_baselines_pendulum"),
+    "sac-pendulum": Experiment(f"sac {PENDULUM}"),
+    "sac-hopper": Experiment(f"sac {HOPPER}", episodes=50),
+    "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
+    "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
+    **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
+    **with_prior("tdmpc2-swingup", f"{TASK}cartpole-swingup-v0", (1,)),
+    **with_prior("tdmpc2-walk", f"{TASK}walker-walk-v0", (1,)),
 }

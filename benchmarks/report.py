@@ -1,4 +1,4 @@
-"""Write the tables and plots of docs/benchmarks.md, and the README's headline figures, from benchmarks/results.
+"""Write the tables, quoted figures and plots of the README and the manual, from benchmarks/results.
 
 python -m benchmarks.report
 """
@@ -11,21 +11,26 @@ from typing import Any
 import numpy as np
 import tyro
 
+import common
+from benchmarks import curves, scripted
 from benchmarks.ablations import ABLATIONS
-from benchmarks.experiments import EXPERIMENTS, MUJOCO, PUBLISHED, Experiment
+from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, random_return
 from tools.plot import draw
 
-LABELS = {"control": "no memory", "thinned": "every 20th step", "long": "three times as long"}  # by a name's suffix
-LABELS |= {
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+LABELS = {  # of a curve, by its experiment's suffix
+    "control": "no memory",
+    "thinned": "every 20th step",
+    "long": "three times as long",
     "constant": "constant reward",
-    "short": "a shorter run",
     "both": "from a clone",
     "shared": "one absorbing state",
 }
+BASELINES = {"cloning": "cloning", "control": "with `--no-memory`", "prior": "with `--no-plan`"}  # suffix: its column
 
 
 def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:
@@ -52,36 +57,61 @@ def table(header: str, rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [columns, ["---"] * len(columns), *rows])
 
 
-def goal(target: float | None, measured: float, at_most: bool = False) -> str:
-    if target is None:
-        return ""
-    return f"{'at most ' * at_most}{target:,}" + " **(missed)**" * bool(
-        measured > target if at_most else measured < target
-    )
+def pasteable(experiment: Experiment, name: str = "") -> str:
+    """The shell command. A run that another experiment starts from is given the folder that the other names."""
+    script, _, flags = experiment.command.partition(" ")
+    flags = re.sub(r"@([\w-]+)", r"\1.npz", flags)
+    flags = re.sub(r"%([\w-]+)", r"runs/\1", flags)
+    if any(f"%{name}" in other.command.split() for other in EXPERIMENTS.values()):
+        flags += f" --run-dir runs/{name}"
+    return f"python algos/{script}.py {flags} --eval-episodes {experiment.episodes}"
 
 
-def row(name: str) -> list[str]:
-    experiment, results = EXPERIMENTS[name], load(name)
-    script, _, *rest = re.sub(r"benchmarks.tasks:| --total-timesteps \d+", "", experiment.command).split()
-    scores = [score(experiment, result) for result in results]
-    task, mean = f"`{' '.join(rest)}`" + ", constant reward" * bool(experiment.diff), float(np.mean(scores))
-    measure, by_seed = experiment.measure.replace("length", "length error"), ", ".join(map(number, scores))
-    target = goal(experiment.target, mean, at_most=experiment.measure == "length")
-    return [f"`{script}.py`", task, f"{results[0]['steps']:,}", measure, by_seed, f"**{number(mean)}**", target]
+def by_seed(name: str) -> list[float]:
+    return [score(EXPERIMENTS[name], result) for result in load(name)]
+
+
+def mean(name: str) -> str:
+    return number(float(np.mean(by_seed(name)))) if load(name) else "not measured"
+
+
+def summary(name: str) -> str:
+    """The mean, and each seed's score."""
+    return f"**{mean(name)}** ({', '.join(map(number, by_seed(name)))})"
 
 
 def scores(*scripts: str) -> str:
+    """A row for each of these scripts' experiments. Its baseline, if it has one, gets a column and no row."""
     names = [name for name in EXPERIMENTS if name.split("-")[0] in scripts]
-    text = table("script, task, steps, measure, by seed, mean, target", [row(name) for name in names if load(name)])
+    suffixes = [suffix for suffix in BASELINES if any(name.endswith(f"-{suffix}") for name in names)]
+    rows = []
+    for name in names:
+        experiment = EXPERIMENTS[name]
+        if name.split("-")[-1] in BASELINES or not load(name):
+            continue
+        command = f"`{pasteable(experiment, name)}`"
+        if experiment.diff:
+            command += ", edited to give a constant reward"
+        measure = experiment.measure.replace("length", "length error")
+        baselines = [f"{name}-{suffix}" for suffix in suffixes]
+        cells = [summary(other) if other in EXPERIMENTS and load(other) else "" for other in baselines]
+        rows.append([command, f"{load(name)[0]['steps']:,}", measure, summary(name), *cells])
+    header = ", ".join(["command, steps, measure, mean (by seed)", *(BASELINES[suffix] for suffix in suffixes)])
     missing = ", ".join(f"`{name}`" for name in names if not load(name))
-    return text + f"\n\nNot measured: {missing}." * bool(missing)
+    return table(header, rows) + (f"\n\nNot measured: {missing}." if missing else "")
+
+
+def experts() -> str:
+    """The commands that record the rows' demonstrations."""
+    lines = [f"python -m benchmarks.scripted {name} {name}.npz" for name in scripted.EXPERTS]
+    lines += [f"{pasteable(expert)} --seed 100 --save-demos {name}.npz" for name, expert in EXPERTS.items()]
+    return "\n".join(["```sh", *lines, "```"])
 
 
 def headline(name: str) -> str:
-    if not load(name):
-        return "not measured"
-    _, task, _, measure, _, mean, _ = row(name)
-    return f"{mean}{f' {measure}' * (measure != 'return')} on {task.strip('`').split()[0].rsplit('-', 1)[0]}"
+    experiment = EXPERIMENTS[name]
+    measure = "" if experiment.measure == "return" else f" {experiment.measure}"
+    return f"**{mean(name)}**{measure} on {common.env_name(experiment.command.split()[2])}"
 
 
 def published() -> str:
@@ -100,18 +130,18 @@ def published() -> str:
 
 def speed() -> str:
     rows = []
-    for name, (work, against, target, *_) in RACES.items():
+    for name, (work, against, *_) in RACES.items():
         for path in RESULTS.glob(f"speed-{name}.json"):
             one, other = json.loads(path.read_text("utf-8"))["steps_a_second"]
-            rows.append([work, against, f"{one:,.0f}, {other:,.0f}", f"{one / other:.2f}", goal(target, one / other)])
+            rows.append([work, against, f"{one:,.0f}, {other:,.0f}", f"{one / other:.2f}"])
     missing = ", ".join(f"`{name}`" for name in RACES if not (RESULTS / f"speed-{name}.json").exists())
-    return table("work, against, steps a second, ratio, target", rows) + f"\n\nNot measured: {missing}." * bool(missing)
+    return table("work, against, steps a second, ratio", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 
 
 def sooner() -> str:
     """A run that did not reach the goal counts as endless if it is ours, and as ending there if it is the peer's."""
     rows = []
-    for name, (work, against, target, _) in CONTESTS.items():
+    for name, (work, against, *_) in CONTESTS.items():
         for path in RESULTS.glob(f"sooner-{name}.json"):
             ours, theirs = (json.loads(path.read_text("utf-8"))[side] for side in ("ours", "theirs"))
             cells = [
@@ -121,12 +151,18 @@ def sooner() -> str:
             bound = np.median([x["seconds"] for x in theirs])
             exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in theirs])
             ratio = float(bound / np.median([x["seconds"] if x["reached"] else np.inf for x in ours]))
-            rows.append(
-                [work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}", goal(target, ratio)]
-            )
+            rows.append([work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}"])
     missing = ", ".join(f"`{name}`" for name in CONTESTS if not (RESULTS / f"sooner-{name}.json").exists())
-    header = "work, seconds by seed, against, its seconds, ratio of the medians, target"
+    header = "work, seconds by seed, against, its seconds, ratio of the medians"
     return table(header, rows) + f"\n\nNot measured: {missing}." * bool(missing)
+
+
+def seconds(contest: str, side: str) -> str:
+    """One side's median time to the goal. It is a lower bound if a stopped run decides it."""
+    runs = json.loads((RESULTS / f"sooner-{contest}.json").read_text("utf-8"))[side]
+    bound = np.median([x["seconds"] for x in runs])
+    exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in runs])
+    return f"{bound:.0f}" if exact else f"over {int(bound)}"
 
 
 def handover() -> str:
@@ -135,9 +171,8 @@ def handover() -> str:
         lowest = min(x for _, x in result["tuned"][:FIRST_UPDATES]) / result["clone"]
         steps = [next((step for step, x in result[run] if x >= GOAL), np.inf) for run in ("tuned", "scratch")]
         figures.append([result["expert_return"], result["clone"], lowest, *steps])
-    mean = np.mean(figures, axis=0)
-    rows = [[seed, *map(number, x), number(x[3] / x[4])] for seed, x in zip(["1", "2", "3", "mean"], [*figures, mean])]
-    rows.append(["target", "200 to 350", "", goal(0.8, mean[2]), "", "", goal(0.5, mean[3] / mean[4], at_most=True)])
+    figures.append(np.mean(figures, axis=0).tolist())
+    rows = [[seed, *map(number, x), number(x[3] / x[4])] for seed, x in zip(["1", "2", "3", "mean"], figures)]
     return table(f"seed, expert, clone, lowest share of the clone's return, steps to {GOAL}, from scratch, ratio", rows)
 
 
@@ -148,26 +183,24 @@ def resources() -> str:
         if name == "loading":
             (few, short), (many, long) = result["seconds"].items()
             label = f"seconds to load {int(few):,} and {int(many):,} rows"
-            rows.append([label, f"{short}, {long}", f"{long / short:.1f}", "about 10"])
+            rows.append([label, f"{short}, {long}", f"{long / short:.1f}"])
         elif name == "peak":
             peak = result["megabytes"]
-            rows.append(["the README's first command: peak MB", f"{peak:.0f}", "", goal(500, peak, at_most=True)])
+            rows.append(["the README's first command: peak MB", f"{peak:.0f}", ""])
         elif name == "scaling":
             for what, pairs in result["tenfold"].items():
                 for unit, (small, large) in pairs.items():
                     label = f"`gail.py`: {unit}, and with ten times the {what}"
-                    rows.append([label, f"{small}, {large}", f"{large / small:.1f}", "about 10 at most"])
+                    rows.append([label, f"{small}, {large}", f"{large / small:.1f}"])
         else:
             early, late = result["megabytes"][0], result["megabytes"][-1]
             label = f"`{name}.py`: resident MB in the first and last tenth of {result['steps']:,} steps"
-            rows.append(
-                [label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}", goal(1.05, late / early, at_most=True)]
-            )
+            rows.append([label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}"])
     for path in RESULTS.glob("fisher.json"):
         for name, (kl, matrix) in json.loads(path.read_text("utf-8"))["milliseconds"].items():
             label = f"{name}: ms for a solve with `--fisher kl` and `matrix`"
-            rows.append([label, f"{kl}, {matrix}", f"{kl / matrix:.2f}", goal(1.3, kl / matrix)])
-    return table("what, measured, ratio, target", rows)
+            rows.append([label, f"{kl}, {matrix}", f"{kl / matrix:.2f}"])
+    return table("what, measured, ratio", rows)
 
 
 def machines() -> str:
@@ -179,9 +212,8 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    makers: dict[str, Any] = {
-        f.__name__: f for f in (scores, headline, published, speed, sooner, handover, resources, machines)
-    }
+    tables = (scores, experts, published, speed, sooner, handover, resources)
+    makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, headline, seconds, machines)}
 
     def block(match: re.Match) -> str:
         name, *arguments = match[1].split()
@@ -214,8 +246,26 @@ def plot_ablations() -> None:
     figure.savefig(ROOT / "docs" / "ablations.png", dpi=100)
 
 
+def plot_curves() -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure((12, 2.9 * len(curves.CASES)), layout="constrained")
+    for panel, (name, case) in zip(figure.subfigures(len(curves.CASES)), curves.CASES.items()):
+        runs = json.loads((RESULTS / f"curves-{name}.json").read_text("utf-8"))["runs"]
+        panel.suptitle(case.command.replace(" ", ".py ", 1), size="medium", weight="bold")
+        for axes, tag in zip(panel.subplots(1, len(case.tags)), case.tags):
+            for (fault, points), colour in zip(runs.items(), ("C0", "C3", "C1")):
+                axes.plot(*np.transpose(points[tag]), color=colour, label=fault or "healthy")
+            axes.set_title(tag, size="medium")
+            axes.set_yscale("log" if tag == "losses/approx_kl" else "linear")
+            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        panel.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.savefig(ROOT / "docs" / "curves.png", dpi=90)
+
+
 def main() -> None:
-    for page in (ROOT / "README.md", ROOT / "docs" / "benchmarks.md"):
+    for page in PAGES:
         page.write_text(fill(page.read_text("utf-8")), "utf-8")
     plot("mujoco.png", {f"{env}-v4": f"*-{env.lower()}" for env in MUJOCO}, 3)
     imitation = {f"{env}-v4": env.lower() for env in MUJOCO[:4]} | {
@@ -227,6 +277,7 @@ def main() -> None:
     memory |= {"MemoryS9": "minigrid", "MazeS2": "maze", "CartPoleNoVelocity": "cartpole"}
     plot("memory.png", {title: f"*po_lstm-{name}*" for title, name in memory.items()}, 3)
     plot_ablations()
+    plot_curves()
 
 
 if __name__ == "__main__":

@@ -24,7 +24,7 @@ from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
 
-# name: the goal, the peer, the target for the ratio of the median times, and the seeds
+# name: the goal, the peer, the multiple of our median time that the peer is given, and the seeds
 CONTESTS = {
     "ppo": ("`ppo.py` to a return of 3,000", "SB3's PPO", 4, (1, 2, 3, 4, 5)),
     "gail": ("`gail.py` to 0.9 normalised, from 4 episodes", "imitation's GAIL", 10, (1, 2, 3)),
@@ -76,14 +76,14 @@ def main(name: Literal["ppo", "gail"], /, peer_python: str = sys.executable, mar
     Args:
         name: the contest
         peer_python: a Python that has the imitation library
-        margin: stop a peer's run once it is this many times past the target; its time is then a lower bound
+        margin: multiplies the time that a peer is given; a run stopped there has only a lower bound
     """
-    (*_, target, seeds), record = CONTESTS[name], provenance()
+    (*_, patience, seeds), record = CONTESTS[name], provenance()
     goal, changes = (3000.0, {}) if name == "ppo" else (gail_goal(), {"num_demos": 4})
     peer: Any = stable_baselines if name == "ppo" else partial(imitation, peer_python)
     with ProcessPoolExecutor(2) as pool:
         record["ours"] = list(pool.map(partial(ours, name, goal, **changes), seeds))
-        limit = margin * target * np.median([result["seconds"] for result in record["ours"]])
+        limit = margin * patience * np.median([result["seconds"] for result in record["ours"]])
         record["theirs"] = list(pool.map(partial(peer, goal, float(limit)), seeds))
     save(f"sooner-{name}", record)
 

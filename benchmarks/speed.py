@@ -91,17 +91,17 @@ def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callab
 
 
 PPO_HOPPER = partial(ours, ppo, HOPPER, 40_960)
-# name: the work, what it is set against, the target for their ratio, and the two sides
-RACES: dict[str, tuple[str, str, float, Callable, Callable]] = {
-    "bare": ("`ppo.py`, Hopper", "the bare simulator", 0.65, PPO_HOPPER, partial(bare, HOPPER, 40_960)),
+# name: the work, what it is set against, and the two sides
+RACES: dict[str, tuple[str, str, Callable, Callable]] = {
+    "bare": ("`ppo.py`, Hopper", "the bare simulator", PPO_HOPPER, partial(bare, HOPPER, 40_960)),
     **{
-        f"{name}-{env}": (f"`{name}.py`, {env}", peer, target, *versus(script, env_id, steps))
+        f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
         for name, script, peer in (("ppo", ppo, "SB3"), ("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
-        for env, env_id, steps, target in (("Hopper", HOPPER, 40_960, 1.4), ("CartPole", CARTPOLE, 20_480, 2))
+        for env, env_id, steps in (("Hopper", HOPPER, 40_960), ("CartPole", CARTPOLE, 20_480))
     },
-    "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", 3, *versus(ppo_lstm, CARTPOLE, 6144)),
-    "sac": ("`sac.py`, Hopper", "SB3", 1.5, *versus(sac, HOPPER, 2000, learning_starts=0)),
-    "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", 1.2, partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
+    "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", *versus(ppo_lstm, CARTPOLE, 6144)),
+    "sac": ("`sac.py`, Hopper", "SB3", *versus(sac, HOPPER, 2000, learning_starts=0)),
+    "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
 }
 
 

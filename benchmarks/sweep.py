@@ -69,13 +69,14 @@ def provenance() -> dict[str, Any]:
     return {"commit": commit.stdout.strip(), "cpu": names[0].split(": ")[1] if names else platform.processor()}
 
 
-def learning_curve(folder: Path, points: int = 40) -> list[list[float]]:
-    """[step, mean training return] over equal stretches of the run."""
+def learning_curve(folder: Path, points: int = 40, tag: str = "charts/episodic_return") -> list[list[float]]:
+    """[step, the tag's mean] over equal stretches of the run."""
     events = EventAccumulator(str(folder)).Reload()
-    if "charts/episodic_return" not in events.Tags()["scalars"]:
+    if tag not in events.Tags()["scalars"]:
         return []
-    curve = np.array([(x.step, x.value) for x in events.Scalars("charts/episodic_return")])
-    return [[int(part[-1, 0]), round(part[:, 1].mean(), 3)] for part in np.array_split(curve, min(points, len(curve)))]
+    curve = np.array([(x.step, x.value) for x in events.Scalars(tag)])
+    parts = np.array_split(curve, min(points, len(curve)))
+    return [[int(part[-1, 0]), float(f"{part[:, 1].mean():.5g}")] for part in parts]
 
 
 def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import importlib
 import json
 import os
+import re
 import shlex
 import signal
 import subprocess
@@ -21,30 +22,49 @@ from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/benchmarks.md"])
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
 def test_the_docs_show_the_committed_results(page):
-    text = (ROOT / page).read_text()
-    assert "<!-- end -->" in text and report.fill(text) == text, "run python -m benchmarks.report"
+    text = page.read_text("utf-8")
+    assert report.fill(text) == text, "run python -m benchmarks.report"
 
 
-def test_a_miss_is_marked_and_a_partial_sweep_has_no_mean(monkeypatch):
+def test_a_row_has_its_baseline_beside_it_and_a_partial_sweep_has_no_mean(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     monkeypatch.setattr(report, "random_return", lambda env_id: 10)
-    monkeypatch.setitem(report.EXPERIMENTS, "x", Experiment("gail --env-id X", 0.8, "normalised", seeds=(1, 2)))
-    for seed, score, end in [(1, 60, "Not measured: `x`."), (2, 110, "0.500, 1.000 | **0.750** | 0.8 **(missed)** |")]:
-        Path(f"x__{seed}.json").write_text(json.dumps({"return": score, "expert_return": 110, "steps": 1}))
+    for name in ("x", "x-cloning"):
+        monkeypatch.setitem(report.EXPERIMENTS, name, Experiment("gail --env-id X", "normalised", seeds=(1, 2)))
+    for job, score, end in [
+        ("x-cloning__1", 20, "Not measured: `x`, `x-cloning`."),
+        ("x-cloning__2", 40, "Not measured: `x`."),
+        ("x__1", 60, "Not measured: `x`."),
+        ("x__2", 110, "| **0.750** (0.500, 1.000) | **0.200** (0.100, 0.300) |"),
+    ]:
+        Path(f"{job}.json").write_text(json.dumps({"return": score, "expert_return": 110, "steps": 1}))
         assert report.scores("x").endswith(end)
     assert report.fill("| <!-- headline x -->old<!-- end --> |").count("-->**0.750** normalised on X<!--") == 1
     stated = report.EXPERIMENTS["x"]._replace(expert_return=210)
     assert report.score(stated, {"return": 60, "expert_return": None}) == 0.25
 
 
+def test_each_rows_command_parses_and_the_page_says_where_its_inputs_come_from():
+    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    commands = re.findall(r"^\| `python (algos/\w+)\.py (.*?)`", page, re.MULTILINE)
+    prose = re.sub(r"^\|.*", "", page, flags=re.MULTILINE)
+    assert len(commands) > 50
+    for path, flags in commands:
+        script = importlib.import_module(path.replace("/", "."))
+        known = {f"--{key.replace('_', '-')}" for key in vars(script.Args())}
+        assert set(re.findall(r"--\S+", flags)) <= known and not re.search("[@%]", flags)
+        assert all(re.search(rf"[ `]{file}", prose) for file in re.findall(r"--demos (\S+)", flags))
+        assert all(f"--run-dir {run} " in page for run in re.findall(r"--init-from (\S+)", flags))
+
+
 @pytest.mark.parametrize(
     ("ours", "theirs", "ratio"),
     [
-        ((1, 2, -3), (6, 10, -50), "| 5.0 | 4 |"),
-        ((1, 2, -3), (6, -7, -8), "| over 3.5 | 4 **(missed)** |"),
-        ((1, -2, -3), (6, 10, 50), "| 0.0 | 4 **(missed)** |"),
+        ((1, 2, -3), (6, 10, -50), "| 5.0 |"),
+        ((1, 2, -3), (6, -7, -8), "| over 3.5 |"),
+        ((1, -2, -3), (6, 10, 50), "| 0.0 |"),
     ],
 )
 def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, ratio, monkeypatch):
@@ -52,6 +72,7 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     runs = [[{"seconds": abs(x), "reached": x > 0} for x in side] for side in (ours, theirs)]  # negative: not reached
     Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
     assert report.sooner().splitlines()[2].endswith(ratio)
+    assert report.seconds("ppo", "theirs") == ("over 7" if "over" in ratio else "10")
 
 
 def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):

@@ -15,11 +15,12 @@ import tyro
 
 from tests.helpers import ROOT, shell, tiny
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 MY_ENVS = "import gymnasium, tests.envs\ngymnasium.register('Thing-v0', lambda size: tests.envs.Counter(size))"
 MY_ENVS += "\npilot = lambda observation: 0"
-EXTRAS = {"MazeS2": "pyglet", "walker-walk": "shimmy", "benchmarks.speed": "envpool"}
+EXTRAS = {"MazeS2": "pyglet", "walker-walk": "shimmy", "benchmarks.speed": "envpool", "Bipedal": "Box2D"}
+EXTRAS |= {"scripted land": "Box2D", "scripted roll": "gymnasium_robotics"}
 EXTRAS |= {".onnx": "onnxscript", ".png": "matplotlib"}
 
 
@@ -47,6 +48,32 @@ def test_names_flags_and_links_exist(page):
         if anchor:
             titles = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
             assert anchor in [re.sub("[,']", "", title.lower()).replace(" ", "-") for title in titles], anchor
+
+
+def unindented(text):
+    return "\n" + "".join(line.strip() + "\n" for line in text.splitlines())
+
+
+@pytest.mark.parametrize("script", ["gail", "ppo_lstm"])
+def test_a_walkthroughs_excerpts_are_its_scripts_lines(script):
+    page = (ROOT / f"docs/walkthrough-{script.replace('_', '-')}.md").read_text("utf-8")
+    excerpts = re.findall(r"```python\n(.*?)```", page.partition("## Exercises")[0], re.DOTALL)
+    assert len(excerpts) >= 7
+    for excerpt in excerpts:
+        assert unindented(excerpt) in unindented(source(f"algos/{script}.py")), excerpt
+
+
+def test_the_exercise_on_forget_gates_shows_what_it_says(monkeypatch, capsys):
+    program = re.findall(r"```python\n(.*?)```", source("docs/walkthrough-ppo-lstm.md"), re.DOTALL)[-1]
+    exec(program, {})
+    monkeypatch.setattr("torch.linspace", lambda *_: 0)
+    exec(program, {})
+    as_shipped, without_bias = map(float, capsys.readouterr().out.split())
+    assert as_shipped > 100 * without_bias > 0
+
+
+def test_the_benchmarks_index_names_every_file():
+    assert all(f"| `{path.name}` |" in source("benchmarks/README.md") for path in ROOT.glob("benchmarks/*.py"))
 
 
 def run_script(path, argv, monkeypatch):

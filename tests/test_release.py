@@ -16,7 +16,7 @@ from tests import release
 from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, name, record, tiny, toy, train, weights
 
 MODULES = {"common.py": common, "algos/demos/formats.py": formats} | {f"algos/{name(x)}.py": x for x in SCRIPTS}
-RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "gae_lambda", "anneal_std"}}  # defaults that have changed
+RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaults that have changed
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty"}
 ADDED = {"expert_stats": False, "critic_learning_rate": None, "anneal_share": 1.0}  # to gail, with 0.1's behaviour
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
