@@ -97,7 +97,6 @@ EXPERIMENTS = {
     "gail-cilo-both": imitating(f"{CILO} --bc-steps 5000 --total-timesteps 150000"),
     **with_cloning("gail-pillar", Experiment(f"gail {PILLAR}", "success")),
     "gail-pillar-both": Experiment(f"gail {PILLAR} --bc-steps 5000 --total-timesteps 150000", "success"),
-    "gail-pillar-shared": Experiment(f"gail {PILLAR} --reward absorbing", "success"),
     **with_cloning("gail-lake", Experiment(f"gail {TASK}FrozenLakeNoSlip-v1 --demos @skate", "success")),
     **with_cloning("gail-lander", Experiment("gail --env-id LunarLander-v3 --demos @land", "normalised")),
     **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", "length")),

@@ -28,7 +28,6 @@ LABELS = {  # of a curve, by its experiment's suffix
     "long": "three times as long",
     "constant": "constant reward",
     "both": "from a clone",
-    "shared": "one absorbing state",
 }
 BASELINES = {"cloning": "cloning", "control": "with `--no-memory`", "prior": "with `--no-plan`"}  # suffix: its column
 
