@@ -250,7 +250,8 @@ def plot_curves() -> None:
     from matplotlib.ticker import EngFormatter
 
     figure = Figure((12, 2.9 * len(curves.CASES)), layout="constrained")
-    for panel, (name, case) in zip(figure.subfigures(len(curves.CASES)), curves.CASES.items()):
+    panels: Any = figure.subfigures(len(curves.CASES))
+    for panel, (name, case) in zip(panels, curves.CASES.items()):
         runs = json.loads((RESULTS / f"curves-{name}.json").read_text("utf-8"))["runs"]
         panel.suptitle(case.command.replace(" ", ".py ", 1), size="medium", weight="bold")
         for axes, tag in zip(panel.subplots(1, len(case.tags)), case.tags):
