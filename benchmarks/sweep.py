@@ -134,7 +134,7 @@ def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None
 
     Args:
         only: run the jobs whose NAME__SEED holds this text, in which * matches anything
-        workers: runs at a time on this machine, one thread each
+        workers: runs at a time on this machine; give each a core
         scheduler: the address of a Dask scheduler, whose workers then do the runs
     """
     jobs = {f"{name}__{seed}": (name, x, seed) for name, x in EXPERIMENTS.items() for seed in x.seeds}

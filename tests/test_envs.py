@@ -2,12 +2,16 @@
 
 import json
 import sys
+import threading
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
 import imageio.v3 as iio
 import numpy as np
 import pytest
 import torch
+from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 
 import common
 from algos import ppo
@@ -153,3 +157,48 @@ def test_a_half_ported_env_is_refused(method, old, reason, monkeypatch):
     monkeypatch.setattr(f"tests.envs.Toy.{method}", old)
     with refused(reason):
         train(ppo, **toy("Toy"))
+
+
+def threads_that_step(monkeypatch, seconds, steps, **settings):
+    """How many threads each step used, and all that the steps gave. With n threads, one takes seconds(step, n)."""
+    used, clock, step = [set()], [0.0], common.Edge.step
+
+    def spy(env, action):
+        used[-1].add(threading.get_ident())
+        return step(env, action)
+
+    def perf_counter():
+        return clock[0] + (seconds(len(used), len(used[-1])) if used[-1] else 0)
+
+    with monkeypatch.context() as patch, common.Envs(common.RunArgs(**settings), 3) as envs:
+        patch.setattr(common.Edge, "step", spy)
+        patch.setattr(common, "time", SimpleNamespace(perf_counter=perf_counter))
+        results = []
+        for actions in np.random.default_rng(0).uniform(-1, 1, (steps, 3, *envs.actions.shape)):
+            used.append(set())
+            results.append(np.column_stack([*envs.step(actions), envs.obs]))
+    return [len(threads) for threads in used[1:]], np.array(results)
+
+
+def test_a_second_thread_steps_mujoco_while_that_is_quicker_and_changes_nothing(monkeypatch):
+    def busy_for_a_while(step, threads):
+        return 1 if threads == 1 else 2 if 100 < step < 200 else 0.5
+
+    before = threading.active_count()
+    used, results = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
+    assert np.mean(used[40:100]) > 1.9 and np.mean(used[140:200]) < 1.1 and np.mean(used[340:]) > 1.9
+    assert threading.active_count() == before
+    monkeypatch.setattr(common, "_safe_in_a_thread", lambda env: False)
+    used, expected = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
+    assert set(used) == {1} and np.array_equal(results, expected) and results[:, :, 12].any()  # some hoppers fell
+
+
+@pytest.mark.parametrize("kind", ["wrapped", "subclassed", "not MuJoCo"])
+def test_other_code_is_never_run_in_a_second_thread(kind, monkeypatch):
+    makers = {
+        "wrapped": lambda: gym.wrappers.TransformReward(HopperEnv(), lambda reward: reward + np.random.rand()),
+        "subclassed": type("Mine", (HopperEnv,), {"__module__": __name__}),
+        "not MuJoCo": "gymnasium.envs.classic_control:PendulumEnv",
+    }
+    monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", makers[kind]))
+    assert set(threads_that_step(monkeypatch, lambda _, threads: 1 / threads, 60, env_id="Mine-v0")[0]) == {1}
