@@ -14,6 +14,7 @@ import tyro
 import common
 from benchmarks import curves, scripted
 from benchmarks.ablations import ABLATIONS
+from benchmarks.aggregate import bootstrap_interval, interquartile_mean
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sooner import CONTESTS
@@ -127,6 +128,20 @@ def published() -> str:
     return table(f"method, source, measure, {', '.join(MUJOCO)}", rows)
 
 
+def ratios() -> str:
+    """Our final returns over the best figure that is published for the same method and task."""
+    rows = []
+    for script, sources in PUBLISHED.items():
+        best = [max(x or 0 for x in task) for task in zip(*(figures for *_, figures in sources))]
+        runs = [by_seed(f"{script}-{env.lower()}") for env in MUJOCO]
+        if all(runs):
+            shares = np.array(runs) / np.array(best)[:, None]  # [tasks, seeds]
+            low, high = bootstrap_interval(shares)
+            middle = f"{interquartile_mean(shares.ravel()):.2f} ({low:.2f} to {high:.2f})"
+            rows.append([script.upper(), *(f"{x:.2f}" for x in (*shares.mean(1), shares.mean())), middle])
+    return table(f"method, {', '.join(MUJOCO)}, mean, interquartile mean", rows)
+
+
 def speed() -> str:
     rows = []
     for name, (work, against, *_) in RACES.items():
@@ -211,7 +226,7 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    tables = (scores, experts, published, speed, sooner, handover, resources)
+    tables = (scores, experts, published, ratios, speed, sooner, handover, resources)
     makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, headline, seconds, machines)}
 
     def block(match: re.Match) -> str:

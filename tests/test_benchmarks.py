@@ -13,11 +13,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks import patching, report, sooner, speed, stopwatch, sweep
+from benchmarks import aggregate, patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
@@ -73,6 +75,32 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
     assert report.sooner().splitlines()[2].endswith(ratio)
     assert report.seconds("ppo", "theirs") == ("over 7" if "over" in ratio else "10")
+
+
+def test_the_interquartile_mean_ignores_outliers_and_its_interval_resamples_seeds_but_not_tasks():
+    assert aggregate.interquartile_mean(np.array([900, 2, -50, 3, 0, 6, 7, 1])) == 3
+    assert aggregate.bootstrap_interval(np.repeat([[1.0], [2], [4], [90]], 3, axis=1)).tolist() == [3, 3]
+    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 3]])).tolist() == [0, 3]  # all 3s in 1 draw of 27
+    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 0, 4]])).tolist() == [0, 4]  # three or more in 13 of 256
+    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 0, 0, 3]])).tolist() == [0, 2]  # four or more in 21 of 3125
+
+
+def test_a_ratio_is_over_the_best_published_figure_of_its_task(monkeypatch):
+    monkeypatch.setattr(report, "PUBLISHED", {"x": [("", "", (1, 2, 4, None, 5)), ("", "", (2, 1, -1, 8, 10))]})
+    monkeypatch.setattr(report, "by_seed", lambda name: [3, 5])
+    assert report.ratios().splitlines()[2].startswith("| X | 2.00 | 2.00 | 1.00 | 0.50 | 0.40 | 1.18 | 1.02 (")
+
+
+@pytest.mark.slow
+def test_the_peer_is_scored_on_the_actions_that_it_would_take_itself():
+    pytest.importorskip("stable_baselines3")
+    peer, result = sb3_ppo.train(sb3_ppo.Args("Pendulum-v1", total_timesteps=1, eval_episodes=1))
+    env, total = gym.make("Pendulum-v1"), 0
+    obs, _ = env.reset(seed=int(np.random.SeedSequence([1, 1]).generate_state(1)[0]))
+    for _ in range(200):
+        obs, reward, *_ = env.step(peer.model.predict(peer.envs.normalize_obs(obs), deterministic=True)[0])
+        total += reward
+    assert result["steps"] == 2048 and result["eval_returns"] == [pytest.approx(total, rel=1e-6)]
 
 
 def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
