@@ -17,7 +17,7 @@ from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, nam
 
 MODULES = {"common.py": common, "algos/demos/formats.py": formats} | {f"algos/{name(x)}.py": x for x in SCRIPTS}
 RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaults that have changed
-RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty"}
+RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
 ADDED = {"expert_stats": False, "critic_learning_rate": None, "anneal_share": 1.0}  # to gail, with 0.1's behaviour
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 
@@ -106,8 +106,8 @@ CASES += [(script, {"obs": "grey"}, {}) for script in (ppo, trpo, bc_lstm)]
     ids=lambda x: name(x) if x in SCRIPTS else "",
 )
 def test_one_seed_gives_the_releases_weights(script, spaces, settings):
-    settings = released_defaults(script) | settings
-    settings = tiny(script, **toy("Spaces", **spaces), **settings, critic_warmup=32, ent_coef=0.01)
+    settings = released_defaults(script) | settings | {"critic_warmup": 32}
+    settings = tiny(script, **toy("Spaces", **spaces), **settings, ent_coef=0.01)
     settings["demos"] = record(**toy("Spaces", **spaces))
     expected = three_runs(script, release.released(script), "0.1", settings)
     versions = {"today": script, "kept": release.kept_by_a_user(script)}
