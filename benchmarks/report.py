@@ -146,10 +146,12 @@ def speed() -> str:
     rows = []
     for name, (work, against, *_) in RACES.items():
         for path in RESULTS.glob(f"speed-{name}.json"):
-            one, other = json.loads(path.read_text("utf-8"))["steps_a_second"]
-            rows.append([work, against, f"{one:,.0f}, {other:,.0f}", f"{one / other:.2f}"])
+            rates = np.array(json.loads(path.read_text("utf-8"))["rates"])  # [turns, 2]
+            low, middle, high = np.percentile(rates[:, 0] / rates[:, 1], [0, 50, 100])
+            medians = ", ".join(map(number, np.median(rates, axis=0)))
+            rows.append([work, against, medians, f"**{middle:.2f}** ({low:.2f} to {high:.2f})"])
     missing = ", ".join(f"`{name}`" for name in RACES if not (RESULTS / f"speed-{name}.json").exists())
-    return table("work, against, steps a second, ratio", rows) + f"\n\nNot measured: {missing}." * bool(missing)
+    return table("work, against, the two rates, ratio (range)", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 
 
 def sooner() -> str:

@@ -1,4 +1,4 @@
-"""Steps a second against the bare simulator, Stable-Baselines3 and EnvPool. Use an idle machine.
+"""Steps a second against the bare simulator, Stable-Baselines3, EnvPool and release 0.1. Use an idle machine.
 
 pip install ".[peers,envpool]"
 python -m benchmarks.speed
@@ -7,6 +7,9 @@ python -m benchmarks.speed
 import contextlib
 import importlib.metadata
 import io
+import subprocess
+import sys
+import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,9 +23,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import common
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks.sweep import RESULTS, provenance, save
+from benchmarks.sweep import RESULTS, ROOT, provenance, save
 
-HOPPER, CARTPOLE = "Hopper-v4", "CartPole-v1"
+HOPPER, ANT, CARTPOLE = "Hopper-v4", "Ant-v4", "CartPole-v1"
+RELEASE = "08a8bc1"  # 0.1
 
 
 def settings(script: Any, env_id: str, **changes: Any) -> Any:
@@ -50,14 +54,25 @@ def bare(env_id: str, steps: int) -> float:
     return steps / (time.perf_counter() - start)
 
 
-def make_peer(script: Any, args: Any) -> Any:
+def first_command(commit: str) -> float:
+    """Runs an hour of the README's first command, from start to end, as this commit has it."""
+    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(folder, filter="data")
+        start = time.perf_counter()
+        subprocess.check_output([sys.executable, "algos/gail.py", "--env-id", HOPPER, "--device", "cpu"], cwd=folder)
+        return 3600 / (time.perf_counter() - start)
+
+
+def make_peer(script: Any, args: Any, processes: bool = False) -> Any:
     """The same algorithm in Stable-Baselines3 or sb3-contrib, with the same batches, passes and widths."""
     import sb3_contrib as contrib
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
-    from stable_baselines3.common.vec_env import VecNormalize
+    from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-    envs: Any = make_vec_env(lambda: common.make_env(args).env, args.num_envs, seed=args.seed)
+    vector: Any = {"vec_env_cls": SubprocVecEnv, "vec_env_kwargs": {"start_method": "fork"}} if processes else {}
+    envs: Any = make_vec_env(lambda: common.make_env(args).env, args.num_envs, seed=args.seed, **vector)
     width, shared = args.hidden_size, {"gamma": args.gamma, "learning_rate": args.learning_rate, "device": "cpu"}
     if script is sac:
         updates = round(args.update_ratio * args.num_envs * args.num_steps)
@@ -78,12 +93,19 @@ def make_peer(script: Any, args: Any) -> Any:
     return contrib.RecurrentPPO("MlpLstmPolicy", envs, n_epochs=args.update_epochs, **shared)
 
 
-def theirs(script: Any, env_id: str, steps: int) -> float:
+def theirs(script: Any, env_id: str, steps: int, processes: bool = False) -> float:
     torch.set_num_threads(1)
-    model = make_peer(script, settings(script, env_id)).learn(1)  # the first round
+    model = make_peer(script, settings(script, env_id), processes).learn(1)  # the first round
     first, start = model.num_timesteps, time.perf_counter()
     model.learn(steps - first, reset_num_timesteps=False)
-    return (model.num_timesteps - first) / (time.perf_counter() - start)
+    seconds = time.perf_counter() - start
+    model.env.close()
+    return (model.num_timesteps - first) / seconds
+
+
+def theirs_at_best(env_id: str, steps: int) -> float:
+    """PPO's rate with the faster of its vector envs: all copies in one process, or each in its own."""
+    return max(theirs(ppo, env_id, steps, processes) for processes in (False, True))
 
 
 def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callable, Callable]:
@@ -95,23 +117,39 @@ PPO_HOPPER = partial(ours, ppo, HOPPER, 40_960)
 RACES: dict[str, tuple[str, str, Callable, Callable]] = {
     "bare": ("`ppo.py`, Hopper", "the bare simulator", PPO_HOPPER, partial(bare, HOPPER, 40_960)),
     **{
+        f"ppo-{env}": (
+            f"`ppo.py`, {env}",
+            "SB3",
+            partial(ours, ppo, env_id, 61_440),
+            partial(theirs_at_best, env_id, 61_440),
+        )
+        for env, env_id in (("Hopper", HOPPER), ("Ant", ANT))
+    },
+    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 61_440)),
+    **{
         f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
-        for name, script, peer in (("ppo", ppo, "SB3"), ("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
+        for name, script, peer in (("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
         for env, env_id, steps in (("Hopper", HOPPER, 40_960), ("CartPole", CARTPOLE, 20_480))
     },
     "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", *versus(ppo_lstm, CARTPOLE, 6144)),
     "sac": ("`sac.py`, Hopper", "SB3", *versus(sac, HOPPER, 2000, learning_starts=0)),
     "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
+    "first": (
+        "the README's first command",
+        "release 0.1",
+        partial(first_command, "HEAD"),
+        partial(first_command, RELEASE),
+    ),
 }
 
 
 def main(repeats: int = 3) -> None:
-    """Time each race that has no file in benchmarks/results. The sides take turns, and the medians are kept."""
+    """Time each race that has no file in benchmarks/results. The sides take turns."""
     versions = {name: importlib.metadata.version(name) for name in ("stable-baselines3", "sb3-contrib", "envpool")}
     for name, (*_, one, other) in RACES.items():
         if not (RESULTS / f"speed-{name}.json").exists():
-            rates = np.median([(one(), other()) for _ in range(repeats)], axis=0).round(1).tolist()
-            save(f"speed-{name}", provenance() | {"versions": versions, "steps_a_second": rates})
+            rates = np.round([(one(), other()) for _ in range(repeats)], 1).tolist()
+            save(f"speed-{name}", provenance() | {"versions": versions, "rates": rates})
             print(name, *rates, flush=True)
 
 

@@ -103,6 +103,12 @@ def test_the_peer_is_scored_on_the_actions_that_it_would_take_itself():
     assert result["steps"] == 2048 and result["eval_returns"] == [pytest.approx(total, rel=1e-6)]
 
 
+def test_a_race_compares_the_two_sides_within_each_turn(monkeypatch):
+    monkeypatch.setattr(report, "RESULTS", Path())
+    Path("speed-bare.json").write_text(json.dumps({"rates": [[300, 100], [400, 400], [900, 450]]}))
+    assert report.speed().splitlines()[2].endswith("| 400, 400 | **2.00** (1.00 to 3.00) |")
+
+
 def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
     clock = [0]
     monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: clock[0]))
