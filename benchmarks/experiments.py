@@ -21,6 +21,15 @@ PILLAR = f"{TASK}Pillar-v0 --demos @steer"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
 FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
+UNSEEN = (  # no setting of ppo.py was chosen on these
+    "LunarLander-v3",
+    "BipedalWalker-v3",
+    "Acrobot-v1",
+    "Pendulum-v1",
+    "Reacher-v4",
+    "InvertedDoublePendulum-v4",
+    "Pusher-v5",
+)
 
 TIANSHOU = "v3 envs, best point of a 10-seed mean, sampled actions"
 PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the source, its measure, and its scores on MUJOCO
@@ -80,6 +89,8 @@ EXPERIMENTS = {
         for script in PUBLISHED
         for env in MUJOCO
     },
+    **{f"unseen-{env.lower()[:-3]}": Experiment(f"ppo --env-id {env}") for env in UNSEEN},
+    **{f"unseen-{env.lower()[:-3]}-sb3": Experiment(f"benchmarks.sb3_ppo --env-id {env}") for env in UNSEEN},
     "ppo-cartpole": Experiment(f"ppo {CARTPOLE}"),
     "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
     "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),

@@ -30,7 +30,12 @@ LABELS = {  # of a curve, by its experiment's suffix
     "constant": "constant reward",
     "both": "from a clone",
 }
-BASELINES = {"cloning": "cloning", "control": "with `--no-memory`", "prior": "with `--no-plan`"}  # suffix: its column
+BASELINES = {  # an experiment's suffix, and the title of its column
+    "cloning": "cloning",
+    "control": "with `--no-memory`",
+    "prior": "with `--no-plan`",
+    "sb3": "Stable-Baselines3",
+}
 
 
 def load(name: str, seeds: tuple[int, ...] = ()) -> list[dict[str, Any]]:

@@ -36,7 +36,18 @@ def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
     (parent := RUNS / f"{name}__{seed}").mkdir(parents=True, exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=parent))
     path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
-    argv = [sys.executable, path, *given, "--run-dir", folder, "--seed", seed, "--eval-episodes", experiment.episodes]
+    program = ["-m", script] if "." in script else [path]  # a peer is a module of this package
+    argv = [
+        sys.executable,
+        *program,
+        *given,
+        "--run-dir",
+        folder,
+        "--seed",
+        seed,
+        "--eval-episodes",
+        experiment.episodes,
+    ]
     with (folder / "output.txt").open("w") as log:
         if subprocess.run([*map(str, [*argv, "--device", "cpu", *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
             ending = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-3:])
