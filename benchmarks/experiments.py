@@ -85,8 +85,8 @@ def with_prior(name: str, env: str, seeds: tuple[int, ...]) -> dict[str, Experim
 
 EXPERIMENTS = {
     **{
-        f"{script}-{env.lower()}": Experiment(f"{script} --env-id {env}-v4", episodes=50)
-        for script in PUBLISHED
+        f"{script}-{env.lower()}": Experiment(f"{script} --env-id {env}-v4", episodes=50, seeds=seeds)
+        for script, seeds in {"ppo": TEN[:5], "trpo": TEN[:3], "a2c": TEN[:3]}.items()
         for env in MUJOCO
     },
     **{f"unseen-{env.lower()[:-3]}": Experiment(f"ppo --env-id {env}") for env in UNSEEN},
