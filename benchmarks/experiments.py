@@ -48,12 +48,15 @@ PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the sourc
     ],
 }
 
+# The settings of release 0.1, with which these experts were trained.
+OLD_PPO = "--update-epochs 10 --num-minibatches 8 --target-kl None --ent-coef 0 --critic-learning-rate None"
+OLD_PPO += " --anneal-share 1"
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
     "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
-    "reacher": Experiment("ppo --env-id Reacher-v4", episodes=25),
-    "double": Experiment("ppo --env-id InvertedDoublePendulum-v4", episodes=10),
-    "bipedal": Experiment("ppo --env-id BipedalWalker-v3 --total-timesteps 500000", episodes=10),
+    "reacher": Experiment(f"ppo --env-id Reacher-v4 {OLD_PPO}", episodes=25),
+    "double": Experiment(f"ppo --env-id InvertedDoublePendulum-v4 {OLD_PPO}", episodes=10),
+    "bipedal": Experiment(f"ppo --env-id BipedalWalker-v3 --total-timesteps 500000 {OLD_PPO}", episodes=10),
 }
 
 CONSTANT_REWARD = """@@ imitation_rewards

@@ -134,7 +134,7 @@ def test_both_sides_of_a_contest_stop_at_the_first_scoring_that_reaches_the_goal
 def test_every_experiments_flags_and_diff_fit_its_script():
     for experiment in EXPERIMENTS.values():
         script, *argv = shlex.split(experiment.command)
-        module = importlib.import_module(f"algos.{script}")
+        module = importlib.import_module(script if "." in script else f"algos.{script}")
         flags = {word[2:].removeprefix("no-").replace("-", "_") for word in argv if word.startswith("--")}
         assert flags <= vars(module.Args()).keys()
         source = Path(module.__file__).read_text()

@@ -19,7 +19,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}],  # and A2C takes one step
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
-    "schedule": [{"a2c"}, {"gail"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
+    "schedule": [{"a2c"}, {"ppo", "gail"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
 }
 

@@ -18,8 +18,10 @@ from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, nam
 MODULES = {"common.py": common, "algos/demos/formats.py": formats} | {f"algos/{name(x)}.py": x for x in SCRIPTS}
 RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaults that have changed
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
-ADDED = {"expert_stats": False, "critic_learning_rate": None, "anneal_share": 1.0}  # to gail, with 0.1's behaviour
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
+RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
+ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
+ADDED[gail] = ADDED[ppo] | {"expert_stats": False}
 
 
 def released_defaults(script):
@@ -64,7 +66,7 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
         assert getattr(script.Args, field.name) == field.default or field.name in RETUNED[script]
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
-    if script is not gail:
+    if script not in (gail, ppo):
         assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
 
@@ -77,10 +79,9 @@ def three_runs(script, version, folder, settings):
         "resumed": ["--resume", f"{folder}/resumed", *longer],
         "tuned": flags(script, **settings, init_from=f"{folder}/fresh", run_dir=f"{folder}/tuned", seed=2) + longer,
     }
-    if version is gail:  # but a resumed run must find out by itself
-        added = ["--no-expert-stats", "--critic-learning-rate=None", "--anneal-share=1"]
-        commands["fresh"] += added
-        commands["tuned"] += added
+    added = ["--no-expert-stats" if x is False else f"--{key}={x}" for key, x in ADDED.get(version, {}).items()]
+    commands["fresh"] += added  # but a resumed run must find out by itself
+    commands["tuned"] += added
     found = {}
     for run, argv in commands.items():
         if run == "resumed":  # all versions go on from the release's files
@@ -106,8 +107,8 @@ CASES += [(script, {"obs": "grey"}, {}) for script in (ppo, trpo, bc_lstm)]
     ids=lambda x: name(x) if x in SCRIPTS else "",
 )
 def test_one_seed_gives_the_releases_weights(script, spaces, settings):
-    settings = released_defaults(script) | settings | {"critic_warmup": 32}
-    settings = tiny(script, **toy("Spaces", **spaces), **settings, ent_coef=0.01)
+    settings = released_defaults(script) | settings | {"critic_warmup": 32, "ent_coef": 0.01}
+    settings = tiny(script, **toy("Spaces", **spaces), **settings)
     settings["demos"] = record(**toy("Spaces", **spaces))
     expected = three_runs(script, release.released(script), "0.1", settings)
     versions = {"today": script, "kept": release.kept_by_a_user(script)}
@@ -126,7 +127,7 @@ def test_an_expert_that_never_terminates_gives_the_releases_weights_with_the_def
     old = release.released(script)
     expected, _ = old.train(old.Args(**settings))
     settings = released_defaults(script) | settings | {"reward": script.Args.reward}
-    assert weights(train(script, **settings, **ADDED)[0].actor).equal(weights(expected.actor))
+    assert weights(train(script, **settings, **ADDED.get(script, {}))[0].actor).equal(weights(expected.actor))
 
 
 def test_a_released_script_finds_the_shipped_demonstrations(monkeypatch):
