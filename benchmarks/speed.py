@@ -112,7 +112,8 @@ def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callab
     return partial(ours, script, env_id, steps, **changes), partial(theirs, script, env_id, steps)
 
 
-PPO_HOPPER = partial(ours, ppo, HOPPER, 40_960)
+OUR_PPO = partial(ours, ppo, target_kl=None)  # every pass is made, as by the peer
+PPO_HOPPER = partial(OUR_PPO, HOPPER, 40_960)
 # name: the work, what it is set against, and the two sides
 RACES: dict[str, tuple[str, str, Callable, Callable]] = {
     "bare": ("`ppo.py`, Hopper", "the bare simulator", PPO_HOPPER, partial(bare, HOPPER, 40_960)),
@@ -120,12 +121,12 @@ RACES: dict[str, tuple[str, str, Callable, Callable]] = {
         f"ppo-{env}": (
             f"`ppo.py`, {env}",
             "SB3",
-            partial(ours, ppo, env_id, 61_440),
+            partial(OUR_PPO, env_id, 61_440),
             partial(theirs_at_best, env_id, 61_440),
         )
         for env, env_id in (("Hopper", HOPPER), ("Ant", ANT))
     },
-    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 61_440)),
+    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 61_440, target_kl=None)),
     **{
         f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
         for name, script, peer in (("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))

@@ -72,7 +72,7 @@ def test_an_edited_copy_is_not_pooled_with_the_original():
 
 
 def test_a_resumed_run_is_one_curve_without_the_points_that_were_lost():
-    shutil.copy(Path(run("run"), "checkpoint.pt"), "at_32.pt")
+    shutil.copy(Path(run("run", anneal_share=1), "checkpoint.pt"), "at_32.pt")
     main(ppo, "--resume", "run", "--total-timesteps", 96)
     shutil.copy("at_32.pt", "run/checkpoint.pt")  # as if it had been killed before its next checkpoint
     main(ppo, "--resume", "run", "--total-timesteps", 64)

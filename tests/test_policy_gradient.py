@@ -4,6 +4,7 @@ import copy
 import dataclasses
 import math
 
+import numpy as np
 import pytest
 import torch
 from torch import distributions
@@ -152,3 +153,27 @@ def test_advantages_are_standardised_and_the_critics_targets_are_not(script, sta
     raw = (batch.returns - batch.values).numpy()
     expected = (raw - raw.mean()) / raw.std() if standardised else raw
     assert batch.advantages.numpy() == pytest.approx(expected, abs=1e-3) and raw.std() > 10
+
+
+@each([ppo, gail])
+def test_the_critic_has_its_own_step_size_and_both_fall_in_the_second_half(script, monkeypatch):
+    seen = []
+
+    def update(agent, optimizer, *_):
+        rate_of = {param: group["lr"] for group in optimizer.param_groups for param in group["params"]}
+        assert len(rate_of) == len(list(agent.parameters()))
+        seen.append([rate_of[param] for param in (agent.log_std, agent.actor[0].weight, agent.critic[0].weight)])
+        return {}
+
+    monkeypatch.setattr(script, "update", update)
+    train(script, **toy("Counter", continuous=True), total_timesteps=128, learning_rate=0.1, critic_learning_rate=0.7)
+    assert np.array(seen) == pytest.approx(np.outer([1, 1, 1, 1, 1, 0.75, 0.5, 0.25], [0.1, 0.1, 0.7]))
+
+
+@each([ppo, gail])
+def test_the_policys_and_the_critics_gradients_are_clipped_apart(script):
+    agent, batch, args = prepared(script, max_grad_norm=1e-3)
+    script.update(agent, script.make_optimizer(agent, args), batch, args)
+    for network in (agent.actor, agent.critic):
+        length = torch.cat([param.grad.flatten() for param in network.parameters()]).norm()
+        assert length.item() == pytest.approx(1e-3, rel=0.01)

@@ -10,6 +10,7 @@ import pytest
 
 import common
 from algos import gail, ppo, trpo_lstm
+from benchmarks.experiments import UNSEEN
 from tests.helpers import SCRIPTS, each, flags, main, refused, shell, toy, train
 
 IMPOSSIBLE = [
@@ -99,6 +100,12 @@ def test_defaults_then_preset_then_run_then_flags():
     train(ppo, env_id="Pendulum-v1", gamma=0.7, gae_lambda=0.7, run_dir="run", save_demos="d.npz")
     args = common.parse(ppo.Args, presets, ["--resume", "run", "--gamma", "0.9"])
     assert (args.env_id, args.gamma, args.gae_lambda, args.save_demos) == ("Pendulum-v1", 0.9, 0.7, None)
+
+
+@each([ppo, gail])
+def test_a_preset_is_a_run_length_and_at_most_two_settings_and_no_unseen_task_has_one(script):
+    assert all(len(preset.keys() - {"total_timesteps"}) <= 2 for preset in script.PRESETS.values())
+    assert not script.PRESETS.keys() & set(map(common.env_name, UNSEEN))
 
 
 @each(SCRIPTS)
