@@ -63,6 +63,15 @@ def test_the_first_ratio_is_one_even_when_actions_are_clipped(script):
     torch.testing.assert_close(ratio, torch.ones_like(ratio), atol=1e-5, rtol=0)
 
 
+def test_at_a_bound_the_env_gets_a_smaller_action_with_noise_than_without():
+    pi = ppo.Gaussian(torch.ones(20_000, 1), torch.tensor([0.4]).log())
+    with common.make_env(common.RunArgs("Pendulum-v1")) as edge:  # its torque is at most 2
+        assert edge.to_env(pi.mode().numpy()).mean() == 2
+        assert edge.to_env(pi.sample().numpy()).mean() == pytest.approx(
+            2 * (1 - 0.4 / math.sqrt(2 * math.pi)), abs=0.02
+        )
+
+
 @having("ppo_loss")
 def test_statistics_hold_still_through_a_rollout_and_its_update(script):
     train(script, **toy("Spaces", obs="near_100", actions="box"), update_epochs=1, num_minibatches=1, run_dir="run")
