@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import common
-from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo, trpo
+from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo, trpo, trpo_lstm
 from algos.demos import formats
 from tests import release
 from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, name, record, tiny, toy, train, weights
@@ -20,7 +20,9 @@ RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaul
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
+RETUNED[trpo] = {"max_kl", "learning_rate", "update_epochs", "num_minibatches", "ent_coef"}
 ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
+ADDED |= {script: {"bound_coef": 0.0, "anneal_share": 1.0} for script in (trpo, trpo_lstm)}
 ADDED[gail] = ADDED[ppo] | {"expert_stats": False}
 
 
@@ -66,7 +68,7 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
         assert getattr(script.Args, field.name) == field.default or field.name in RETUNED[script]
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
-    if script not in (gail, ppo):
+    if script not in (gail, ppo, trpo):
         assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
 
