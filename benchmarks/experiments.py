@@ -94,6 +94,7 @@ EXPERIMENTS = {
     },
     **{f"unseen-{env.lower()[:-3]}": Experiment(f"ppo --env-id {env}") for env in UNSEEN},
     **{f"unseen-{env.lower()[:-3]}-sb3": Experiment(f"benchmarks.sb3_ppo --env-id {env}") for env in UNSEEN},
+    "a2c-walker2d-short": Experiment("a2c --env-id Walker2d-v4 --num-envs 32 --num-steps 16", episodes=50),
     "ppo-cartpole": Experiment(f"ppo {CARTPOLE}"),
     "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
     "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),

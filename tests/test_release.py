@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import common
-from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo, trpo, trpo_lstm
+from algos import a2c, bc_lstm, gail, gail_lstm, gail_sac, ppo, trpo, trpo_lstm
 from algos.demos import formats
 from tests import release
 from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, name, record, tiny, toy, train, weights
@@ -20,6 +20,7 @@ RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaul
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
+RETUNED[a2c] = {"num_envs", "num_steps", "learning_rate", "critic_learning_rate", "ent_coef", "bound_coef"}
 RETUNED[trpo] = {"max_kl", "learning_rate", "update_epochs", "num_minibatches", "ent_coef"}
 ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
 ADDED |= {script: {"bound_coef": 0.0, "anneal_share": 1.0} for script in (trpo, trpo_lstm)}
@@ -68,7 +69,7 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
         assert getattr(script.Args, field.name) == field.default or field.name in RETUNED[script]
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
-    if script not in (gail, ppo, trpo):
+    if script not in (a2c, gail, ppo, trpo):
         assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
 
@@ -109,8 +110,8 @@ CASES += [(script, {"obs": "grey"}, {}) for script in (ppo, trpo, bc_lstm)]
     ids=lambda x: name(x) if x in SCRIPTS else "",
 )
 def test_one_seed_gives_the_releases_weights(script, spaces, settings):
-    settings = released_defaults(script) | settings | {"critic_warmup": 32, "ent_coef": 0.01}
-    settings = tiny(script, **toy("Spaces", **spaces), **settings)
+    settings = tiny(script, **toy("Spaces", **spaces), **settings, critic_warmup=32, ent_coef=0.01)
+    settings = released_defaults(script) | settings
     settings["demos"] = record(**toy("Spaces", **spaces))
     expected = three_runs(script, release.released(script), "0.1", settings)
     versions = {"today": script, "kept": release.kept_by_a_user(script)}
