@@ -55,6 +55,7 @@ def train(args: Args) -> tuple[Peer, dict[str, Any]]:
 
 
 if __name__ == "__main__":
+    torch.distributions.Distribution.set_default_validate_args(False)  # the same scores, sooner
     with common.report_errors():
         returns = train(common.parse(Args, {}))[1]["eval_returns"]
         print(f"Return over {len(returns)} episodes: {sum(returns) / max(len(returns), 1):.1f}")
