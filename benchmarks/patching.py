@@ -30,7 +30,7 @@ def patched_module(script: str, diff: str) -> Any:
 
 def patched_copy(script: str, diff: str, folder: Path) -> Path:
     """Put the changed script and common.py in the folder, with the shipped demonstrations."""
-    shutil.copytree(ROOT / "algos" / "demos", folder / "demos")
+    shutil.copytree(ROOT / "algos" / "demos", folder / "demos", dirs_exist_ok=True)
     shutil.copy(ROOT / "common.py", folder)
     path = folder / f"{script}.py"
     path.write_text(apply(diff, (ROOT / "algos" / path.name).read_text("utf-8")), "utf-8")

@@ -5,6 +5,7 @@ python -m benchmarks.sweep --only hopper --workers 2
 
 import contextlib
 import fnmatch
+import hashlib
 import json
 import platform
 import shlex
@@ -30,25 +31,27 @@ from benchmarks.patching import ROOT, patched_copy
 RESULTS, RUNS = ROOT / "benchmarks" / "results", ROOT / "runs" / "benchmarks"
 
 
+def fingerprint(experiment: Experiment) -> str:
+    """Of the experiment and the code that trains it, so that a change to either starts its runs anew."""
+    files = [ROOT / "common.py", ROOT / "benchmarks" / "tasks.py"]
+    files += ROOT.glob(f"algos/{experiment.command.split()[0]}.py")  # a peer has no file there
+    texts = [experiment.command, experiment.diff, *(file.read_text("utf-8") for file in files)]
+    return hashlib.sha256(repr(texts).encode()).hexdigest()[:12]
+
+
 def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
-    """Run an experiment from the start, in a new folder under RUNS."""
+    """Run an experiment in a new folder under RUNS, or go on with a run of it that was stopped."""
     script, *given = (resolve(word, seed) for word in shlex.split(experiment.command))
     (parent := RUNS / f"{name}__{seed}").mkdir(parents=True, exist_ok=True)
-    folder = Path(tempfile.mkdtemp(dir=parent))
+    prefix = f"{fingerprint(experiment)}-"
+    checkpoints = parent.glob(f"{prefix}*/checkpoint.pt")
+    stopped = [path.parent for path in checkpoints if not path.with_name("result.json").exists()]
+    folder = stopped[0] if stopped else Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
     program = ["-m", script] if "." in script else [path]  # a peer is a module of this package
-    argv = [
-        sys.executable,
-        *program,
-        *given,
-        "--run-dir",
-        folder,
-        "--seed",
-        seed,
-        "--eval-episodes",
-        experiment.episodes,
-    ]
-    with (folder / "output.txt").open("w") as log:
+    settings = ["--resume", folder] if stopped else [*given, "--run-dir", folder, "--seed", seed]
+    argv = [sys.executable, *program, *settings, "--eval-episodes", experiment.episodes]
+    with (folder / "output.txt").open("a") as log:
         if subprocess.run([*map(str, [*argv, "--device", "cpu", *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
             ending = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-3:])
             raise RuntimeError(f"{log.name} on {platform.node()} ends:\n{ending}")
@@ -97,6 +100,7 @@ def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     returns = np.array(result["eval_returns"])
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}
     record |= {"return": returns.mean(), "success": (returns > 0).mean(), "length": np.mean(result["eval_lengths"])}
+    record["resumed"] = len(list(folder.glob("events.*"))) > 1  # then its seed alone does not repeat it
     return record | {"seconds": round(result["seconds"]), "curve": learning_curve(folder)}
 
 

@@ -192,6 +192,29 @@ def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, capsys):
     assert path.read_text() == "kept"
 
 
+STOP_IN_THE_FIRST_ROUND = """@@ train
+                 log.write(step + stride, metrics)
++                stop.asked = 15 if step == 0 else 0
+"""
+
+
+@pytest.mark.slow
+def test_a_sweep_resumes_a_stopped_run_but_not_a_finished_or_changed_one(monkeypatch):
+    sweep_of(monkeypatch, x="--gamma 0.5")
+    experiment = sweep.EXPERIMENTS["x"]._replace(diff=STOP_IN_THE_FIRST_ROUND)
+    changed = experiment._replace(command=experiment.command.replace("0.5", "0.6"))
+    for new in (experiment, changed):
+        with pytest.raises(RuntimeError, match="Stopped"):
+            sweep.measure("x", new, 7)
+    record = sweep.measure("x", experiment, 7)
+    assert record["resumed"] and [step for step, _ in record["curve"]] == [64, 128]
+    (result,) = (json.loads(path.read_text()) for path in Path("runs/x__7").glob("*/result.json"))
+    assert (result["seed"], result["args"]["gamma"]) == (7, 0.5)
+    with pytest.raises(RuntimeError, match="Stopped"):
+        sweep.measure("x", experiment, 7)
+    assert len(os.listdir("runs/x__7")) == 3
+
+
 @pytest.mark.slow
 def test_a_cluster_returns_every_result_though_a_worker_is_killed(monkeypatch):
     distributed = pytest.importorskip("distributed")
