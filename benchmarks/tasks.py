@@ -1,4 +1,4 @@
-"""Small, memory, pixel and dm_control tasks for the scripts. Use them as --env-id benchmarks.tasks:ID."""
+"""Small, memory, pixel, Atari and dm_control tasks for the scripts. Use them as --env-id benchmarks.tasks:ID."""
 
 import contextlib
 import importlib
@@ -12,7 +12,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.spaces import Box, Discrete
-from gymnasium.wrappers import FlattenObservation, TransformObservation
+from gymnasium.wrappers import AtariPreprocessing, FlattenObservation, FrameStackObservation, TransformObservation
 
 
 def import_extra(name: str, extra: str = "memory") -> ModuleType:
@@ -46,6 +46,21 @@ def point_maze(**kwargs: Any) -> gym.Env:
     """Gymnasium-Robotics' U-shaped maze, which ends with 1 at the goal. It shows position, goal, position, velocity."""
     import_extra("gymnasium_robotics", "benchmarks")
     return FlattenObservation(gym.make("PointMaze_UMaze-v3", continuing_task=False, **kwargs).unwrapped)
+
+
+def atari(game: str, screen_size: int = 84, repeat_action_probability: float = 0, **kwargs: Any) -> gym.Env:
+    """A game as Mnih et al. 2015 show it: the last 4 grey pictures, one for every 4 frames, which is one step.
+
+    An episode is a whole game, and the rewards are its points, unclipped, so that a return is the game's score.
+    """
+    import_extra("cv2", "atari")
+    ale = import_extra("ale_py", "atari")
+    ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # or it prints its name for every copy
+    kwargs |= {"frameskip": 1, "obs_type": "grayscale", "repeat_action_probability": repeat_action_probability}
+    env = gym.make(f"ALE/{game}-v5", **kwargs).unwrapped
+    env = FrameStackObservation(AtariPreprocessing(env, screen_size=screen_size), 4)
+    env.metadata = {**env.metadata, "render_fps": 15}  # the console shows 60 frames a second
+    return env
 
 
 class MiniWorld(gym.Wrapper):
@@ -236,6 +251,7 @@ def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> N
     gym.register(name, lambda **given: make(**given), max_episode_steps=limit, kwargs=kwargs)
 
 
+register("Atari-v0", atari, 27_000, game="Pong")  # 108,000 frames, or half an hour of play
 register("CashOut-v0", CashOut, 2)
 register("Dot-v0", Dot)
 register("Fetch-v0", Fetch, 40)

@@ -19,7 +19,13 @@ PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("d
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 MY_ENVS = "import gymnasium, tests.envs\ngymnasium.register('Thing-v0', lambda size: tests.envs.Counter(size))"
 MY_ENVS += "\npilot = lambda observation: 0"
-EXTRAS = {"MazeS2": "pyglet", "walker-walk": "shimmy", "benchmarks.speed": "envpool", "Bipedal": "Box2D"}
+EXTRAS = {
+    "Atari": "ale_py",
+    "MazeS2": "pyglet",
+    "walker-walk": "shimmy",
+    "benchmarks.speed": "envpool",
+    "Bipedal": "Box2D",
+}
 EXTRAS |= {"scripted land": "Box2D", "scripted roll": "gymnasium_robotics"}
 EXTRAS |= {".onnx": "onnxscript", ".png": "matplotlib"}
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import common
-from algos import ppo_lstm, tdmpc2
+from algos import ppo, ppo_lstm, tdmpc2
 from benchmarks import scripted, tasks  # noqa: F401
 from tests.helpers import ROOT, train
 
@@ -83,6 +83,35 @@ def test_the_dot_is_in_the_quarter_that_pays():
 def test_memory_tasks_train(task, package):
     pytest.importorskip(package)
     assert train(ppo_lstm, env_id=f"benchmarks.tasks:{task}")[1]["steps"] == 32
+
+
+@pytest.mark.slow
+def test_an_atari_step_is_four_frames_and_shows_the_last_four_pictures():
+    pytest.importorskip("ale_py")
+    env = gym.make("Atari-v0", screen_size=10)  # each pixel is then the mean of 21 rows by 16 columns
+    pictures, ale = [env.reset(seed=0)[0][-1]], env.unwrapped.ale
+    console = gym.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0, obs_type="grayscale")
+    console.reset(seed=0)
+    for _ in range(ale.getEpisodeFrameNumber()):  # the random wait at the start
+        console.step(0)
+    points = 0
+    for action in np.random.default_rng(0).integers(6, size=100):
+        obs, reward, terminated, *_ = env.step(action)
+        frames, rewards, *_ = zip(*(console.step(action) for _ in range(4)))
+        pictures.append(np.maximum(*frames[2:]).reshape(10, 21, 10, 16).mean((1, 3)))
+        np.testing.assert_allclose(obs[-len(pictures) :], pictures[-4:], atol=0.51)
+        assert reward == sum(rewards) and not terminated
+        points += abs(reward)
+    assert points > 0
+
+
+@pytest.mark.slow
+def test_ppo_takes_an_atari_game_as_images_and_counts_steps_not_frames():
+    pytest.importorskip("ale_py")
+    settings = {"env_kwargs": '{"game": "Breakout"}', "eval_episodes": 0, "run_dir": "run"}
+    agent, result = train(ppo, env_id="benchmarks.tasks:Atari-v0", **settings)
+    assert result["steps"] == 32 and agent.logit_mask.shape == (1, 4) and agent.actor[0].in_channels == 4
+    assert agent.obs_stats.count == (32 + 16) * 4 * 84 * 84  # the first rollout only gives statistics
 
 
 @pytest.mark.slow
