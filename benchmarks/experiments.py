@@ -51,9 +51,12 @@ PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the sourc
 # The settings of release 0.1, with which these experts were trained.
 OLD_PPO = "--update-epochs 10 --num-minibatches 8 --target-kl None --ent-coef 0 --critic-learning-rate None"
 OLD_PPO += " --anneal-share 1"
+OLD_LSTM = "--gae-lambda 0.95 --ent-coef 0"
+OLD_PENDULUM = "--gae-lambda 0.95 --ent-coef 0.003 --gamma 0.95 --num-envs 8 --num-steps 200 --update-epochs 6"
+OLD_PENDULUM += " --vf-coef 5 --hidden-size 64 --init-log-std 0"
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
-    "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
-    "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
+    "recall": Experiment(f"ppo_lstm {TASK}Recall-v0 {OLD_LSTM}"),
+    "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1 {OLD_PENDULUM}"),
     "reacher": Experiment(f"ppo --env-id Reacher-v4 {OLD_PPO}", episodes=25),
     "double": Experiment(f"ppo --env-id InvertedDoublePendulum-v4 {OLD_PPO}", episodes=10),
     "bipedal": Experiment(f"ppo --env-id BipedalWalker-v3 --total-timesteps 500000 {OLD_PPO}", episodes=10),

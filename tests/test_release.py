@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import common
-from algos import a2c, bc_lstm, gail, gail_lstm, gail_sac, ppo, trpo, trpo_lstm
+from algos import a2c, bc_lstm, gail, gail_lstm, gail_sac, ppo, ppo_lstm, trpo, trpo_lstm
 from algos.demos import formats
 from tests import release
 from tests.helpers import ANY_SPACE, OFF_POLICY, ROOT, SCRIPTS, each, flags, name, record, tiny, toy, train, weights
@@ -22,6 +22,7 @@ RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
 RETUNED[a2c] = {"num_envs", "num_steps", "learning_rate", "critic_learning_rate", "ent_coef", "bound_coef"}
 RETUNED[trpo] = {"max_kl", "learning_rate", "update_epochs", "num_minibatches", "ent_coef"}
+RETUNED[ppo_lstm] = {"gae_lambda", "ent_coef", "critic_warmup", "fine_tune_scale"}
 ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
 ADDED |= {script: {"bound_coef": 0.0, "anneal_share": 1.0} for script in (trpo, trpo_lstm)}
 ADDED[gail] = ADDED[ppo] | {"expert_stats": False}
@@ -69,9 +70,16 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
         assert getattr(script.Args, field.name) == field.default or field.name in RETUNED[script]
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
-    if script not in (a2c, gail, ppo, trpo):
+    if script not in (a2c, gail, ppo, ppo_lstm, trpo):
         assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
+
+
+@each(list(RETUNED))
+def test_the_manuals_flags_give_the_releases_defaults(script):
+    rows = [line.split("|") for line in (ROOT / "docs/development.md").read_text().splitlines() if line.startswith("|")]
+    (given,) = (row[2].strip(" `").split() for row in rows if f"`{name(script)}.py`" in row[1])
+    assert common.parse(script.Args, {}, given) == script.Args(**released_defaults(script), **ADDED.get(script, {}))
 
 
 def three_runs(script, version, folder, settings):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import common
-from algos import a2c, gail, ppo, trpo, trpo_lstm
+from algos import a2c, gail, ppo, ppo_lstm, trpo, trpo_lstm
 from benchmarks.experiments import UNSEEN
 from tests.helpers import SCRIPTS, each, flags, main, refused, shell, toy, train
 
@@ -102,7 +102,7 @@ def test_defaults_then_preset_then_run_then_flags():
     assert (args.env_id, args.gamma, args.gae_lambda, args.save_demos) == ("Pendulum-v1", 0.9, 0.7, None)
 
 
-@each([a2c, ppo, trpo, gail])
+@each([a2c, ppo, trpo, gail, ppo_lstm, trpo_lstm])
 def test_a_preset_is_a_run_length_and_at_most_two_settings_and_no_unseen_task_has_one(script):
     assert all(len(preset.keys() - {"total_timesteps"}) <= 2 for preset in script.PRESETS.values())
     assert not script.PRESETS.keys() & set(map(common.env_name, UNSEEN))
