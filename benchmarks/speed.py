@@ -121,16 +121,16 @@ RACES: dict[str, tuple[str, str, Callable, Callable]] = {
         f"ppo-{env}": (
             f"`ppo.py`, {env}",
             "SB3",
-            partial(OUR_PPO, env_id, 61_440),
-            partial(theirs_at_best, env_id, 61_440),
+            partial(OUR_PPO, env_id, 122_880),
+            partial(theirs_at_best, env_id, 122_880),
         )
         for env, env_id in (("Hopper", HOPPER), ("Ant", ANT))
     },
-    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 61_440, target_kl=None)),
+    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 122_880, target_kl=None)),
     **{
         f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
         for name, script, peer in (("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
-        for env, env_id, steps in (("Hopper", HOPPER, 40_960), ("CartPole", CARTPOLE, 20_480))
+        for env, env_id, steps in (("Hopper", HOPPER, 40_960), ("CartPole", CARTPOLE, 61_440))
     },
     "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", *versus(ppo_lstm, CARTPOLE, 6144)),
     "sac": ("`sac.py`, Hopper", "SB3", *versus(sac, HOPPER, 2000, learning_starts=0)),
