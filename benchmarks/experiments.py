@@ -53,7 +53,7 @@ OLD_PPO = "--update-epochs 10 --num-minibatches 8 --target-kl None --ent-coef 0 
 OLD_PPO += " --anneal-share 1"
 OLD_LSTM = "--gae-lambda 0.95 --ent-coef 0"
 OLD_PENDULUM = "--gae-lambda 0.95 --ent-coef 0.003 --gamma 0.95 --num-envs 8 --num-steps 200 --update-epochs 6"
-OLD_PENDULUM += " --vf-coef 5 --hidden-size 64 --init-log-std 0"
+OLD_PENDULUM += " --vf-coef 5 --hidden-size 64 --init-log-std 0 --total-timesteps 300000"
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "recall": Experiment(f"ppo_lstm {TASK}Recall-v0 {OLD_LSTM}"),
     "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1 {OLD_PENDULUM}"),
