@@ -65,7 +65,8 @@ def test_images_by_imitation():
 
 @each([ppo_lstm, trpo_lstm])
 def test_memory(script):
-    assert score(script, 60, **RECALL) == 1
+    # With fewer units and less entropy, most seeds settle on one answer for two of the cues.
+    assert score(script, 80, **RECALL, hidden_size=32, ent_coef=0.1) == 1
 
 
 @each([bc_lstm, gail_lstm])
