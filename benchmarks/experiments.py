@@ -89,10 +89,10 @@ def with_prior(name: str, env: str, seeds: tuple[int, ...]) -> dict[str, Experim
     return {name: planner, f"{name}-prior": prior}
 
 
-def beside_sac(task: str, env: str, planner_seeds: tuple[int, ...] = (1, 2)) -> dict[str, Experiment]:
+def beside_sac(task: str, env: str) -> dict[str, Experiment]:
     """The planner, its prior, and SAC with as many steps, of which as many are random."""
     sac = Experiment(f"sac {env} --total-timesteps 50000 --learning-starts 2000", episodes=50, seeds=(1, 2))
-    return with_prior(f"tdmpc2-{task}", env, planner_seeds) | {f"sac-{task}": sac}
+    return with_prior(f"tdmpc2-{task}", env, sac.seeds) | {f"sac-{task}": sac}
 
 
 EXPERIMENTS = {
@@ -154,7 +154,7 @@ EXPERIMENTS = {
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
-    **beside_sac("swingup", f"{TASK}cartpole-swingup-v0", (1,)),
+    **with_prior("tdmpc2-swingup", f"{TASK}cartpole-swingup-v0", (1,)),
     **beside_sac("walk", f"{TASK}walker-walk-v0"),
     **beside_sac("run", f"{TASK}cheetah-run-v0"),
 }
