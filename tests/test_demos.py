@@ -298,13 +298,15 @@ def test_the_converter_describes_a_file_and_writes_our_layout(capsys):
 
 
 SHIPPED = [("Hopper-v4", 10, 3683), ("Hopper-v5", 10, 3683), ("Walker2d-v4", 10, 5737), ("HalfCheetah-v4", 8, 6655)]
+SHIPPED += [("Ant-v4", 6, 5548), ("CartPole-v1", 10, 500), ("Humanoid-v4", 4, 6730)]
 
 
-@pytest.mark.parametrize(("env_id", "episodes", "score"), [*SHIPPED, ("Ant-v4", 6, 5548), ("CartPole-v1", 10, 500)])
+@pytest.mark.parametrize(("env_id", "episodes", "score"), SHIPPED)
 def test_the_shipped_demonstrations(env_id, episodes, score, capsys):
     found = load(None, {"env_id": env_id})
     assert (len(found.ends), round(found.mean_return)) == (episodes, score) and capsys.readouterr().err == ""
-    assert all(path.stat().st_size < 1e6 for path in ROOT.glob("algos/demos/*.npz"))
+    for path in ROOT.glob("algos/demos/*.npz"):
+        assert path.stat().st_size < (3e6 if path.stem == "Humanoid-v4" else 1e6)
 
 
 def test_without_demonstrations_the_message_gives_two_commands_that_make_them(monkeypatch):
