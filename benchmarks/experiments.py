@@ -154,7 +154,7 @@ EXPERIMENTS = {
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
-    **with_prior("tdmpc2-swingup", f"{TASK}cartpole-swingup-v0", (1,)),
+    **beside_sac("swingup", f"{TASK}cartpole-swingup-v0"),
     **beside_sac("walk", f"{TASK}walker-walk-v0"),
     **beside_sac("run", f"{TASK}cheetah-run-v0"),
 }
