@@ -10,6 +10,7 @@ class Experiment(NamedTuple):
     seeds: tuple[int, ...] = (1, 2, 3)
     diff: str = ""  # applied to a copy of the script (see patching.py)
     expert_return: float | None = None  # as its authors state it, for demonstrations that have no rewards
+    travels: bool = False  # also measure how far it goes, on Humanoid-v4
 
 
 TASK = "--env-id benchmarks.tasks:"
@@ -83,6 +84,11 @@ def imitating(flags: str) -> Experiment:
     return Experiment(f"gail {flags}", "normalised", episodes=50, expert_return=stated)
 
 
+def on_humanoid(script: str, flags: str = "") -> Experiment:
+    command = f"{script} --env-id Humanoid-v4 {flags}".strip()
+    return Experiment(command, "normalised", episodes=50, seeds=(1, 2), travels=True)
+
+
 def with_prior(name: str, env: str, seeds: tuple[int, ...]) -> dict[str, Experiment]:
     planner = Experiment(f"tdmpc2 {env}", episodes=100 if env == PENDULUM else 50, seeds=seeds)
     prior = planner._replace(command=f"{planner.command} --evaluate %{name} --no-plan")
@@ -153,6 +159,10 @@ EXPERIMENTS = {
     "sac-hopper": Experiment(f"sac {HOPPER}", episodes=50),
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
+    "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
+    "gail_sac-humanoid": on_humanoid("gail_sac"),
+    "gail_sac-humanoid-cloning": on_humanoid("gail", "--bc-steps 5000 --total-timesteps 0"),
+    "gail_sac-humanoid-constant": on_humanoid("gail_sac", "--reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
     **beside_sac("swingup", f"{TASK}cartpole-swingup-v0"),
     **beside_sac("walk", f"{TASK}walker-walk-v0"),

@@ -19,7 +19,7 @@ from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Expe
 from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
-from benchmarks.sweep import RESULTS, ROOT, random_return
+from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
 from tools.plot import draw
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -80,9 +80,13 @@ def mean(name: str) -> str:
     return number(float(np.mean(by_seed(name)))) if load(name) else "not measured"
 
 
+def listed(figures: list[float]) -> str:
+    """The mean, and each seed's figure."""
+    return f"**{number(float(np.mean(figures)))}** ({', '.join(map(number, figures))})"
+
+
 def summary(name: str) -> str:
-    """The mean, and each seed's score."""
-    return f"**{mean(name)}** ({', '.join(map(number, by_seed(name)))})"
+    return listed(by_seed(name))
 
 
 def scores(*scripts: str) -> str:
@@ -104,6 +108,19 @@ def scores(*scripts: str) -> str:
     header = ", ".join(["command, steps, measure, mean (by seed)", *(BASELINES[suffix] for suffix in suffixes)])
     missing = ", ".join(f"`{name}`" for name in names if not load(name))
     return table(header, rows) + (f"\n\nNot measured: {missing}." if missing else "")
+
+
+def travel() -> str:
+    """Returns and distances on Humanoid-v4, where a policy that only stands earns most of the expert's return."""
+    shipped = ROOT / "algos" / "demos" / "Humanoid-v4.npz"
+    with np.load(shipped) as steps:
+        expert_return = steps["rewards"].sum() / (steps["terminations"] | steps["truncations"]).sum()
+    rows = [["the expert's episodes", number(expert_return), number(humanoid_distance(shipped))]]
+    for name, experiment in EXPERIMENTS.items():
+        if experiment.travels and load(name):
+            label = (LABELS | BASELINES).get(name.split("-")[-1], f"`{name.split('-')[0]}.py`")
+            rows.append([label, *(listed([x[key] for x in load(name)]) for key in ("return", "distance"))])
+    return table("policy, return (by seed), metres forward (by seed)", rows)
 
 
 def experts() -> str:
@@ -233,7 +250,7 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    tables = (scores, experts, published, ratios, speed, sooner, handover, resources)
+    tables = (scores, travel, experts, published, ratios, speed, sooner, handover, resources)
     makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, headline, seconds, machines)}
 
     def block(match: re.Match) -> str:

@@ -93,9 +93,21 @@ def learning_curve(folder: Path, points: int = 40, tag: str = "charts/episodic_r
     return [[int(part[-1, 0]), float(f"{part[:, 1].mean():.5g}")] for part in parts]
 
 
+def humanoid_distance(recording: Path) -> float:
+    """Metres forward in a mean episode of Humanoid-v4. Its observations hide its position, but its rewards tell."""
+    with np.load(recording) as steps:
+        speeds = (steps["rewards"] - 5 + 0.1 * np.square(steps["actions"]).sum(1)) / 1.25  # of its centre of mass
+        episodes = (steps["terminations"] | steps["truncations"]).sum()
+    return float(0.015 * speeds.sum() / episodes)  # a step lasts 0.015 s
+
+
 def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     """What a worker does. The record comes back as a value, not as a file."""
-    record, folder = provenance(), run(name, experiment, seed)
+    recording = RUNS / f"{name}__{seed}.npz"
+    flags = ["--save-demos", recording] if experiment.travels else []
+    record, folder = provenance(), run(name, experiment, seed, *flags)
+    if experiment.travels:
+        record["distance"] = humanoid_distance(recording)
     result = json.loads((folder / "result.json").read_text("utf-8"))
     returns = np.array(result["eval_returns"])
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}

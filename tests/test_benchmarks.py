@@ -103,6 +103,23 @@ def test_the_peer_is_scored_on_the_actions_that_it_would_take_itself():
     assert result["steps"] == 2048 and result["eval_returns"] == [pytest.approx(total, rel=1e-6)]
 
 
+def test_a_humanoids_distance_is_where_the_simulator_says_it_got_to():
+    env, steps, distances = gym.make("Humanoid-v4"), [], []
+    env.action_space.seed(0)
+    for seed in range(3):
+        env.reset(seed=seed)
+        body = env.unwrapped
+        body.set_state(body.data.qpos, body.data.qvel + 3 * np.eye(23)[0])  # a push forward
+        start, ended = np.average(body.data.xipos[:, 0], weights=body.model.body_mass), False
+        while not ended:
+            action = env.action_space.sample()
+            _, reward, ended, _, info = env.step(action)
+            steps.append((action, reward, ended, False))
+        distances.append(info["x_position"] - start)
+    np.savez("d.npz", **dict(zip(("actions", "rewards", "terminations", "truncations"), zip(*steps))))
+    assert min(distances) > 0.3 and sweep.humanoid_distance(Path("d.npz")) == pytest.approx(np.mean(distances), 1e-4)
+
+
 def test_a_race_compares_the_two_sides_within_each_turn(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     Path("speed-bare.json").write_text(json.dumps({"rates": [[300, 100], [400, 400], [900, 450]]}))

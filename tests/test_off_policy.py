@@ -147,3 +147,43 @@ def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     monkeypatch.setattr(gail_sac, "update", check)
     train(gail_sac, gamma=0.9, total_timesteps=64, disc_learning_rate=0.1)
     assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
+
+
+def replayed(monkeypatch, terminations, **settings):
+    """(s, a, s', terminated) [rows, 4] of SAC's batches. The expert's observations count from 100, in episodes of 3."""
+    obs, last = np.arange(100, 106.0)[:, None], np.arange(6) % 3 == 2
+    ends = {"terminations": last & terminations, "truncations": last & ~np.array(terminations)}
+    np.savez("d.npz", observations=obs, actions=(obs - 100) / 8, **ends)
+    batches = []
+    monkeypatch.setattr(gail_sac, "update", lambda agent, optimizers, batch, *_: batches.append(batch) or {})
+    env = toy("Counter", length=3, continuous=True)
+    train(gail_sac, **env, demos="d.npz", batch_size=40, update_ratio=1, **settings)
+    return torch.cat([torch.cat([x.obs, x.actions, x.next_obs, x.terminated[:, None]], 1) for x in batches])
+
+
+@pytest.mark.parametrize("share", [0, 0.25, 1])
+def test_a_share_of_each_batch_is_the_experts(share, monkeypatch):
+    rows = replayed(monkeypatch, True, expert_share=share)
+    assert (rows[:, 0] >= 100).view(32, 40).sum(1).tolist() == [40 * share] * 32
+
+
+def test_the_experts_replayed_steps_lead_where_they_did_and_never_across_a_reset(monkeypatch):
+    rows = replayed(monkeypatch, np.arange(6) < 3, expert_share=1).unique(dim=0)  # the second episode is cut short
+    assert rows[:, 0].tolist() == [100, 101, 102, 103, 104] and rows[:, 3].tolist() == [0, 0, 1, 0, 0]
+    assert rows[:, 1].tolist() == [0, 0.125, 0.25, 0.375, 0.5]
+    assert rows[[0, 1, 3, 4], 2].tolist() == [101, 102, 104, 105]
+
+
+def test_only_the_kept_steps_of_thinned_episodes_are_replayed(monkeypatch):
+    rows = replayed(monkeypatch, True, expert_share=1, demo_subsample=3).unique(dim=0)
+    assert len(rows) == 2
+
+
+def test_demonstrations_with_no_known_outcome_leave_the_whole_batch_to_the_policy():
+    yes = np.ones(1, bool)
+    demos = common.Demos(np.ones((1, 1), "f4"), np.ones((1, 1), "f4"), ~yes, np.array([1]), yes, None)
+    agent, envs, args = build(gail_sac, **COUNTER)
+    replay = gail_sac.Replay(9, 1, 1)
+    replay.add(play(gail_sac, agent, envs, 1))
+    batch = gail_sac.mixed_batch(replay, gail_sac.demonstration_steps(demos, "cpu"), args)
+    assert batch.obs.tolist() == [[0]] * 8

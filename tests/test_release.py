@@ -19,6 +19,8 @@ MODULES = {"common.py": common, "algos/demos/formats.py": formats} | {f"algos/{n
 RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaults that have changed
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
+RETUNED[gail_sac] |= {"absorbing_rows", "disc_steps", "gradient_penalty", "total_timesteps", "num_envs", "num_steps"}
+RETUNED[gail_sac] |= {"update_ratio", "buffer_size", "gamma", "tau"}
 RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
 RETUNED[a2c] = {"num_envs", "num_steps", "learning_rate", "critic_learning_rate", "ent_coef", "bound_coef"}
 RETUNED[trpo] = {"max_kl", "learning_rate", "update_epochs", "num_minibatches", "ent_coef"}
@@ -26,6 +28,7 @@ RETUNED[ppo_lstm] = {"gae_lambda", "ent_coef", "critic_warmup", "fine_tune_scale
 ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
 ADDED |= {script: {"bound_coef": 0.0, "anneal_share": 1.0} for script in (trpo, trpo_lstm)}
 ADDED[gail] = ADDED[ppo] | {"expert_stats": False}
+ADDED[gail_sac] = {"expert_share": 0.0}
 
 
 def released_defaults(script):
@@ -70,7 +73,7 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
         assert getattr(script.Args, field.name) == field.default or field.name in RETUNED[script]
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
-    if script not in (a2c, gail, ppo, ppo_lstm, trpo):
+    if script not in (a2c, gail, gail_sac, ppo, ppo_lstm, trpo):
         assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
 
