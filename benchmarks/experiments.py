@@ -160,7 +160,7 @@ EXPERIMENTS = {
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
-    "gail_sac-humanoid": on_humanoid("gail_sac"),
+    "gail_sac-humanoid": on_humanoid("gail_sac")._replace(seeds=(1,)),
     "gail_sac-humanoid-cloning": on_humanoid("gail", "--bc-steps 5000 --total-timesteps 0"),
     "gail_sac-humanoid-constant": on_humanoid("gail_sac", "--reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
