@@ -21,6 +21,8 @@ THINNED = "--num-demos 4 --demo-subsample 20"
 PILLAR = f"{TASK}Pillar-v0 --demos @steer"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
 FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
+PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42}}' --total-timesteps 1500000 --hidden-size 128"""
+PONG += " --learning-rate 5e-4 --critic-learning-rate 5e-4 --update-epochs 4 --num-minibatches 8 --ent-coef 0.01"
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
 UNSEEN = (  # no setting of ppo.py was chosen on these
     "LunarLander-v3",
@@ -114,6 +116,7 @@ EXPERIMENTS = {
     "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
     "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),
     **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
+    "atari-pong": Experiment(f"ppo {PONG}", episodes=50, seeds=(1,)),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
     "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
     "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
@@ -160,7 +163,7 @@ EXPERIMENTS = {
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
-    "gail_sac-humanoid": on_humanoid("gail_sac")._replace(seeds=(1,)),
+    "gail_sac-humanoid": on_humanoid("gail_sac"),
     "gail_sac-humanoid-cloning": on_humanoid("gail", "--bc-steps 5000 --total-timesteps 0"),
     "gail_sac-humanoid-constant": on_humanoid("gail_sac", "--reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
