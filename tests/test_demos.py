@@ -309,6 +309,11 @@ def test_the_shipped_demonstrations(env_id, episodes, score, capsys):
         assert path.stat().st_size < (3e6 if path.stem == "Humanoid-v4" else 1e6)
 
 
+def test_a_shipped_file_that_does_not_fit_another_version_says_how_to_record_one():
+    with refused(r"Humanoid-v4.npz.*\(376,\).*\(348,\).*ppo.py --save-demos"):
+        load(None, {"env_id": "Humanoid-v5"})
+
+
 def test_without_demonstrations_the_message_gives_two_commands_that_make_them(monkeypatch):
     monkeypatch.setattr("sys.argv", ["algos/gail.py"])
     with refused("no demonstrations for Pendulum-v1") as caught:
