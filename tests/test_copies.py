@@ -17,6 +17,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     **dict.fromkeys(["update_policy", "update_critic", "update_discriminator"], [RECURRENT]),
     **dict.fromkeys(["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}]),  # other kinds of policy
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}],  # and A2C takes one step
+    "discriminator_loss": [OFF_POLICY],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
     "schedule": [{"a2c"}, {"ppo", "gail"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower

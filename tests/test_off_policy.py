@@ -149,6 +149,16 @@ def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
 
 
+def test_mixup_labels_a_blend_with_the_experts_share_in_it():
+    seen = []  # the first value of a row is 1 on the expert's side and 0 on the policy's, so it is a blend's label
+    expert, policy = (torch.stack([torch.full([500], side), torch.randn(500)], 1) for side in (1.0, 0.0))
+    slope, args = torch.tensor([3.0, 4]), gail_sac.Args(gradient_penalty=0.5)
+    loss, _ = gail_sac.discriminator_loss(lambda x: seen.append(x) or x @ slope / 2, expert, policy, args)
+    labels, d = seen[-1][:, 0], (seen[-1] @ slope / 2).sigmoid()
+    torch.testing.assert_close(loss, 2 * torch.nn.functional.binary_cross_entropy(d, labels) + 0.5 * 2.5**2)
+    assert labels.sort().values.tolist() == pytest.approx(np.linspace(0, 1, 500), abs=0.08)
+
+
 def replayed(monkeypatch, terminations, **settings):
     """(s, a, s', terminated) [rows, 4] of SAC's batches. The expert's observations count from 100, in episodes of 3."""
     obs, last = np.arange(100, 106.0)[:, None], np.arange(6) % 3 == 2

@@ -20,7 +20,7 @@ RETUNED = {gail: {"reward", "fine_tune_scale", "gamma", "anneal_std"}}  # defaul
 RETUNED[gail] |= {"disc_learning_rate", "disc_steps", "gradient_penalty", "critic_warmup"}
 RETUNED |= {gail_lstm: {"reward"}, gail_sac: {"reward"}}
 RETUNED[gail_sac] |= {"absorbing_rows", "disc_steps", "gradient_penalty", "total_timesteps", "num_envs", "num_steps"}
-RETUNED[gail_sac] |= {"update_ratio", "buffer_size", "gamma", "tau"}
+RETUNED[gail_sac] |= {"update_ratio", "gamma", "tau"}
 RETUNED[ppo] = {"update_epochs", "num_minibatches", "target_kl", "ent_coef"}
 RETUNED[a2c] = {"num_envs", "num_steps", "learning_rate", "critic_learning_rate", "ent_coef", "bound_coef"}
 RETUNED[trpo] = {"max_kl", "learning_rate", "update_epochs", "num_minibatches", "ent_coef"}
@@ -28,7 +28,7 @@ RETUNED[ppo_lstm] = {"gae_lambda", "ent_coef", "critic_warmup", "fine_tune_scale
 ADDED = {ppo: {"critic_learning_rate": None, "anneal_share": 1.0}}  # new settings, with 0.1's behaviour
 ADDED |= {script: {"bound_coef": 0.0, "anneal_share": 1.0} for script in (trpo, trpo_lstm)}
 ADDED[gail] = ADDED[ppo] | {"expert_stats": False}
-ADDED[gail_sac] = {"expert_share": 0.0}
+ADDED[gail_sac] = {"expert_share": 0.0, "mixup": False}
 
 
 def released_defaults(script):
@@ -93,7 +93,7 @@ def three_runs(script, version, folder, settings):
         "resumed": ["--resume", f"{folder}/resumed", *longer],
         "tuned": flags(script, **settings, init_from=f"{folder}/fresh", run_dir=f"{folder}/tuned", seed=2) + longer,
     }
-    added = ["--no-expert-stats" if x is False else f"--{key}={x}" for key, x in ADDED.get(version, {}).items()]
+    added = [f"--no-{key}" if x is False else f"--{key}={x}" for key, x in ADDED.get(version, {}).items()]
     commands["fresh"] += added  # but a resumed run must find out by itself
     commands["tuned"] += added
     found = {}
