@@ -21,6 +21,7 @@ MY_ENVS = "import gymnasium, tests.envs\ngymnasium.register('Thing-v0', lambda s
 MY_ENVS += "\npilot = lambda observation: 0"
 EXTRAS = {
     "Atari": "ale_py",
+    "pong": "ale_py",
     "MazeS2": "pyglet",
     "walker-walk": "shimmy",
     "benchmarks.speed": "envpool",
