@@ -61,7 +61,7 @@ def test_functions_classes_arguments_and_tuple_fields_stay(file):
 
 
 @each(SCRIPTS)
-def test_every_released_flag_parses_and_the_presets_are_the_same(script):
+def test_every_released_flag_parses_and_the_released_presets_are_the_same(script):
     old, argv, expected = release.released(script), [], {}
     for field in dataclasses.fields(old.Args):
         flag = field.name.replace("_", "-")
@@ -74,7 +74,6 @@ def test_every_released_flag_parses_and_the_presets_are_the_same(script):
     expected |= {key: x for key, x in released_defaults(script).items() if not isinstance(x, bool)}
     assert common.parse(script.Args, {}, argv) == script.Args(**expected)
     if script not in (a2c, gail, gail_sac, ppo, ppo_lstm, trpo):
-        assert script.PRESETS.keys() == old.PRESETS.keys()
         assert all(script.Args(**script.PRESETS[env]) == script.Args(**preset) for env, preset in old.PRESETS.items())
 
 
