@@ -7,7 +7,6 @@ import tempfile
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import tyro
 
 import common
@@ -56,8 +55,8 @@ ABLATIONS = {
         "gail",
         {"env_id": "benchmarks.tasks:Pillar-v0", "total_timesteps": 150_000, "demos": "@steer"} | FULL_SIZE,
         """@@ train
--        w = ending_weight(demos, args)
-+        w = 0
+         absorbing = AbsorbingStates(disc, demos, args)
++        absorbing.w = 0
 """,
     ),
     "memory": Ablation(
@@ -76,8 +75,8 @@ ABLATIONS = {
         "ppo",
         {"env_id": "CartPole-v1", "total_timesteps": 20_000},
         """@@ train
-             checkpoint.save()
-+        agent.obs_stats = common.RunningMeanStd(envs.obs_shape)  # as when only the weights are loaded
++            agent.obs_stats = common.RunningMeanStd(envs.obs_shape)  # as when only the weights are loaded
+             return agent, run.finish()
 """,
     ),
 }
@@ -89,7 +88,7 @@ def score(ablation: Ablation, diff: str, seed: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         agent, _ = script.train(script.Args(**settings, seed=seed, device="cpu", run_dir=folder, eval_episodes=0))
     args = common.RunArgs(ablation.settings["env_id"], ablation.eval_kwargs, seed=seed, eval_episodes=100)
-    return float(np.mean(common.evaluate(agent, args, torch.device("cpu"))[0]))
+    return float(np.mean(common.evaluate(agent, common.make_env(args), args)["eval_returns"]))
 
 
 def main() -> None:

@@ -34,35 +34,30 @@ UNSEEN = (  # no setting of ppo.py was chosen on these
     "Pusher-v5",
 )
 
-TIANSHOU = "v3 envs, best point of a 10-seed mean, sampled actions"
+TIANSHOU = "sampled actions; v3 envs, best point of a 10-seed mean"
+ZOO = "most likely actions; v3 envs, one run, settings tuned for each task"
 PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the source, its measure, and its scores on MUJOCO
     "ppo": [
-        ("CleanRL", "v4 envs, training episodes, 3 seeds", (2383, 2288, 1443, None, None)),
+        ("CleanRL", "sampled actions; v4 envs, training episodes, 3 seeds", (2383, 2288, 1443, None, None)),
         ("Tianshou", TIANSHOU, (2609, 3589, 5784, 3258, 67)),
-        ("RL Zoo", "v3 envs, one run, deterministic", (2410, 3479, 5819, 1327, 282)),
+        ("RL Zoo", ZOO, (2410, 3479, 5819, 1327, 282)),
     ],
     "trpo": [
-        ("sb3-contrib", "v3 envs, 3 seeds", (3372, 4502, 1803, 3554, 359)),
+        ("sb3-contrib", "actions not stated; v3 envs, 3 seeds", (3372, 4502, 1803, 3554, 359)),
         ("Tianshou", TIANSHOU, (2046, 3827, 4471, 2867, 41)),
     ],
     "a2c": [
         ("Tianshou", TIANSHOU, (1253, 1092, 1830, 3485, 37)),
-        ("RL Zoo", "v3 envs, one run, deterministic", (733, 582, 3041, -44, 201)),
+        ("RL Zoo", ZOO, (733, 582, 3041, -44, 201)),
     ],
 }
 
-# The settings of release 0.1, with which these experts were trained.
-OLD_PPO = "--update-epochs 10 --num-minibatches 8 --target-kl None --ent-coef 0 --critic-learning-rate None"
-OLD_PPO += " --anneal-share 1"
-OLD_LSTM = "--gae-lambda 0.95 --ent-coef 0"
-OLD_PENDULUM = "--gae-lambda 0.95 --ent-coef 0.003 --gamma 0.95 --num-envs 8 --num-steps 200 --update-epochs 6"
-OLD_PENDULUM += " --vf-coef 5 --hidden-size 64 --init-log-std 0 --total-timesteps 300000"
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
-    "recall": Experiment(f"ppo_lstm {TASK}Recall-v0 {OLD_LSTM}"),
-    "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1 {OLD_PENDULUM}"),
-    "reacher": Experiment(f"ppo --env-id Reacher-v4 {OLD_PPO}", episodes=25),
-    "double": Experiment(f"ppo --env-id InvertedDoublePendulum-v4 {OLD_PPO}", episodes=10),
-    "bipedal": Experiment(f"ppo --env-id BipedalWalker-v3 --total-timesteps 500000 {OLD_PPO}", episodes=10),
+    "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
+    "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
+    "reacher": Experiment("ppo --env-id Reacher-v4", episodes=25),
+    "double": Experiment("ppo --env-id InvertedDoublePendulum-v4", episodes=10),
+    "bipedal": Experiment("ppo --env-id BipedalWalker-v3 --total-timesteps 500000", episodes=10),
 }
 
 CONSTANT_REWARD = """@@ imitation_rewards

@@ -7,7 +7,6 @@ import contextlib
 import tempfile
 from collections.abc import Callable
 from typing import Any
-from unittest import mock
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ import tyro
 
 import common
 from algos import bc_lstm, ppo_lstm
+from benchmarks.patching import after_each_round
 from benchmarks.sweep import RESULTS, RUNS, provenance, save
 
 ENV_ID, GOAL, FIRST_UPDATES = "benchmarks.tasks:CartPoleNoVelocity-v1", 475, 20
@@ -40,13 +40,13 @@ def train_until(
     agents: list[Any] = []
     scores = []
 
-    def check(checkpoint: common.Checkpoint, _: common.Logger) -> None:
+    def check(checkpoint: common.Checkpoint) -> None:
         agents[:] = [checkpoint.agent]
         scores.append((checkpoint.step, score(checkpoint.agent, seed, sample)))
         if done(scores):
             raise StopIteration
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(common, "evaluate_if_due", check):
+    with tempfile.TemporaryDirectory() as folder, after_each_round(check):
         settings: Any = {"seed": seed, "device": "cpu", "init_from": init_from, "run_dir": folder}
         with contextlib.suppress(StopIteration):
             ppo_lstm.train(ppo_lstm.Args(ENV_ID, **ppo_lstm.PRESETS[common.env_name(ENV_ID)] | settings))
@@ -57,8 +57,10 @@ def demonstrations() -> str:
     """50 episodes of sampled actions by PPO on seed 100, stopped at its first score from 225 to 325."""
     if not (path := RUNS / "half-trained.npz").exists():
         expert, _ = train_until(lambda scores: 225 <= scores[-1][1] <= 325, 100, sample=True)
-        args = common.RunArgs(ENV_ID, seed=100, eval_episodes=50, eval_sample=True, save_demos=str(path))
-        common.evaluate(expert, args, torch.device("cpu"))
+        args = common.RunArgs(ENV_ID, seed=100, eval_episodes=50, eval_sample=True)
+        steps: list[common.Step] = []
+        common.evaluate(expert, common.make_env(args), args, steps.append)
+        common.write_steps(str(path), steps, ENV_ID)
     return str(path)
 
 

@@ -3,8 +3,12 @@
 import importlib
 import shutil
 import types
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
+
+import common
 
 ROOT = Path(__file__).resolve().parents[1]
 
@@ -29,9 +33,21 @@ def patched_module(script: str, diff: str) -> Any:
 
 
 def patched_copy(script: str, diff: str, folder: Path) -> Path:
-    """Put the changed script and common.py in the folder, with the shipped demonstrations."""
-    shutil.copytree(ROOT / "algos" / "demos", folder / "demos", dirs_exist_ok=True)
+    """Put the changed script and common.py in the folder, with extras/ and the shipped demonstrations."""
+    for part in ("algos/demos", "extras"):
+        shutil.copytree(ROOT / part, folder / part, dirs_exist_ok=True)
     shutil.copy(ROOT / "common.py", folder)
     path = folder / f"{script}.py"
     path.write_text(apply(diff, (ROOT / "algos" / path.name).read_text("utf-8")), "utf-8")
     return path
+
+
+def after_each_round(check: Callable[[common.Checkpoint], None]) -> Any:
+    """Inside `with`, any script calls `check` when it has logged a round."""
+    end_round = common.Run.end_round
+
+    def end_round_and_check(run: common.Run, metrics: dict[str, float]) -> None:
+        end_round(run, metrics)
+        check(run.checkpoint)
+
+    return mock.patch.object(common.Run, "end_round", end_round_and_check)

@@ -80,6 +80,15 @@ def mean(name: str) -> str:
     return number(float(np.mean(by_seed(name)))) if load(name) else "not measured"
 
 
+def sampled_by_seed(name: str) -> list[float]:
+    """The returns of the training episodes in the last 2.5% of each run, whose actions are sampled."""
+    return [result["curve"][-1][1] for result in load(name)]
+
+
+def sampled(name: str) -> str:
+    return number(float(np.mean(sampled_by_seed(name))))
+
+
 def listed(figures: list[float]) -> str:
     """The mean, and each seed's figure."""
     return f"**{number(float(np.mean(figures)))}** ({', '.join(map(number, figures))})"
@@ -139,10 +148,12 @@ def headline(name: str) -> str:
 def published() -> str:
     rows = []
     for script, sources in PUBLISHED.items():
-        runs = [load(f"{script}-{env.lower()}") for env in MUJOCO]
-        final = [[result["return"] for result in results] for results in runs]
-        training = [[result["curve"][-1][1] for result in results] for results in runs]
-        for measure, columns in (("final policy", final), ("training episodes, last 2.5% of steps", training)):
+        measures = {
+            "most likely actions; final policy": by_seed,
+            "sampled actions; training episodes in the last 2.5% of steps": sampled_by_seed,
+        }
+        for measure, ours in measures.items():
+            columns = [ours(f"{script}-{env.lower()}") for env in MUJOCO]
             cells = [f"**{np.mean(x):,.0f}** ± {np.std(x):,.0f}" if x else "" for x in columns]
             rows.append([script.upper(), "plainrl", measure, *cells])
         for source, measure, figures in sources:
@@ -151,17 +162,20 @@ def published() -> str:
 
 
 def ratios() -> str:
-    """Our final returns over the best figure that is published for the same method and task."""
+    """Our returns over each source's, with its kind of action. Where that is not stated, ours are sampled."""
     rows = []
     for script, sources in PUBLISHED.items():
-        best = [max(x or 0 for x in task) for task in zip(*(figures for *_, figures in sources))]
-        runs = [by_seed(f"{script}-{env.lower()}") for env in MUJOCO]
-        if all(runs):
-            shares = np.array(runs) / np.array(best)[:, None]  # [tasks, seeds]
-            low, high = bootstrap_interval(shares)
-            middle = f"{interquartile_mean(shares.ravel()):.2f} ({low:.2f} to {high:.2f})"
-            rows.append([script.upper(), *(f"{x:.2f}" for x in (*shares.mean(1), shares.mean())), middle])
-    return table(f"method, {', '.join(MUJOCO)}, mean, interquartile mean", rows)
+        for source, measure, figures in sources:
+            ours = by_seed if measure.startswith("most likely") else sampled_by_seed
+            runs = {env: ours(f"{script}-{env.lower()}") for env in MUJOCO}
+            shares = {env: np.array(runs[env]) / x for env, x in zip(MUJOCO, figures) if x and x > 0 and runs[env]}
+            if shares:
+                pooled = np.array(list(shares.values()))  # [tasks, seeds]
+                low, high = bootstrap_interval(pooled)
+                middle = f"{interquartile_mean(pooled.ravel()):.2f} ({low:.2f} to {high:.2f})"
+                cells = [f"{shares[env].mean():.2f}" if env in shares else "" for env in MUJOCO]
+                rows.append([script.upper(), source, "most likely" if ours is by_seed else "sampled", *cells, middle])
+    return table(f"method, source, our actions, {', '.join(MUJOCO)}, interquartile mean", rows)
 
 
 def speed() -> str:
@@ -209,8 +223,8 @@ def handover() -> str:
         lowest = min(x for _, x in result["tuned"][:FIRST_UPDATES]) / result["clone"]
         steps = [next((step for step, x in result[run] if x >= GOAL), np.inf) for run in ("tuned", "scratch")]
         figures.append([result["expert_return"], result["clone"], lowest, *steps])
-    figures.append(np.mean(figures, axis=0).tolist())
-    rows = [[seed, *map(number, x), number(x[3] / x[4])] for seed, x in zip(["1", "2", "3", "mean"], figures)]
+    ratios = ["the clone is there already" if x[1] >= GOAL else number(x[3] / x[4]) for x in figures]
+    rows = [[seed, *map(number, x), ratio] for seed, x, ratio in zip("123", figures, ratios)]
     return table(f"seed, expert, clone, lowest share of the clone's return, steps to {GOAL}, from scratch, ratio", rows)
 
 
@@ -251,7 +265,7 @@ def machines() -> str:
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
     tables = (scores, travel, experts, published, ratios, speed, sooner, handover, resources)
-    makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, headline, seconds, machines)}
+    makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, sampled, headline, seconds, machines)}
 
     def block(match: re.Match) -> str:
         name, *arguments = match[1].split()

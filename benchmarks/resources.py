@@ -45,7 +45,7 @@ def loading(folder: str) -> dict[str, Any]:
         times = []
         for _ in range(3):
             start = time.perf_counter()
-            common.load_demos(args, env, ROOT / "algos" / "demos", "ppo")
+            common.load_demos(args, env)
             times.append(time.perf_counter() - start)
         seconds[rows] = round(min(times), 3)
     return {"seconds": seconds}

@@ -32,6 +32,9 @@ class Peer:
         self.envs: Any = VecNormalize(make_vec_env(lambda: common.make_env(args).env, seed=args.seed))
         self.model = PPO("MlpPolicy", self.envs, seed=args.seed, device="cpu")
 
+    def parameters(self) -> Any:
+        return self.model.policy.parameters()
+
     def act(self, obs: torch.Tensor, state: None, sample: bool) -> tuple[torch.Tensor, None]:
         actions, _ = self.model.predict(self.envs.normalize_obs(obs.numpy()), deterministic=not sample)
         return torch.as_tensor(self.edge.from_env(actions)), state
@@ -44,13 +47,13 @@ def train(args: Args) -> tuple[Peer, dict[str, Any]]:
         peer = Peer(args, edge)
         peer.model.learn(args.total_timesteps)
         result: dict[str, Any] = {"steps": peer.model.num_timesteps, "seconds": time.perf_counter() - start}
-        result["eval_returns"], result["eval_lengths"] = common.evaluate(peer, args, torch.device("cpu"))
+        result |= common.evaluate(peer, edge, args)
     result |= {
         "expert_return": None,
         "versions": {"stable-baselines3": importlib.metadata.version("stable-baselines3")},
     }
     if args.run_dir:
-        common.write_atomically(Path(args.run_dir, "result.json"), lambda file: file.write(json.dumps(result).encode()))
+        common.write_atomically(Path(args.run_dir, "result.json"), json.dumps(result).encode())
     return peer, result
 
 

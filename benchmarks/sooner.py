@@ -12,7 +12,6 @@ import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, Literal
-from unittest import mock
 
 import numpy as np
 import torch
@@ -20,6 +19,7 @@ import tyro
 
 import common
 from algos import gail, ppo
+from benchmarks.patching import after_each_round
 from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
@@ -35,10 +35,10 @@ def ours(name: str, goal: float, seed: int, **changes: Any) -> dict[str, Any]:
     script: Any = {"ppo": ppo, "gail": gail}[name]
     watch = Stopwatch(goal, math.inf)
 
-    def check(checkpoint: common.Checkpoint, _: common.Logger) -> None:
-        watch.check(checkpoint.step, common.Policy(checkpoint.agent, checkpoint.envs.edge, checkpoint.device))
+    def check(checkpoint: common.Checkpoint) -> None:
+        watch.check(checkpoint.step, common.Policy(checkpoint.agent, checkpoint.envs.edge, torch.device("cpu")))
 
-    with tempfile.TemporaryDirectory() as folder, mock.patch.object(common, "evaluate_if_due", check), watch:
+    with tempfile.TemporaryDirectory() as folder, after_each_round(check), watch:
         script.train(settings(script, HOPPER, seed=seed, run_dir=folder, eval_episodes=0, **changes))
     return watch.result
 
@@ -66,7 +66,7 @@ def imitation(python: str, goal: float, limit: float, seed: int) -> dict[str, An
 
 def gail_goal() -> float:
     args, floor = common.DemoArgs(HOPPER, num_demos=4), random_return(HOPPER)
-    expert: Any = common.load_demos(args, common.make_env(args), ROOT / "algos" / "demos", "ppo").mean_return
+    expert: Any = common.load_demos(args, common.make_env(args)).mean_return
     return floor + 0.9 * (float(expert) - floor)
 
 

@@ -1,4 +1,4 @@
-"""Steps a second against the bare simulator, Stable-Baselines3, EnvPool and release 0.1. Use an idle machine.
+"""Steps a second against the bare simulator, Stable-Baselines3 and EnvPool. Use an idle machine.
 
 pip install ".[peers,envpool]"
 python -m benchmarks.speed
@@ -7,9 +7,6 @@ python -m benchmarks.speed
 import contextlib
 import importlib.metadata
 import io
-import subprocess
-import sys
-import tarfile
 import tempfile
 import time
 from collections.abc import Callable
@@ -23,10 +20,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import common
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks.sweep import RESULTS, ROOT, provenance, save
+from benchmarks.sweep import RESULTS, provenance, save
 
 HOPPER, ANT, CARTPOLE = "Hopper-v4", "Ant-v4", "CartPole-v1"
-RELEASE = "08a8bc1"  # 0.1
 
 
 def settings(script: Any, env_id: str, **changes: Any) -> Any:
@@ -52,16 +48,6 @@ def bare(env_id: str, steps: int) -> float:
         if any(env.step(action)[2:4]):
             env.reset()
     return steps / (time.perf_counter() - start)
-
-
-def first_command(commit: str) -> float:
-    """Runs an hour of the README's first command, from start to end, as this commit has it."""
-    archive = subprocess.check_output(["git", "archive", commit], cwd=ROOT)
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(fileobj=io.BytesIO(archive)) as files:
-        files.extractall(folder, filter="data")
-        start = time.perf_counter()
-        subprocess.check_output([sys.executable, "algos/gail.py", "--env-id", HOPPER, "--device", "cpu"], cwd=folder)
-        return 3600 / (time.perf_counter() - start)
 
 
 def make_peer(script: Any, args: Any, processes: bool = False) -> Any:
@@ -135,12 +121,6 @@ RACES: dict[str, tuple[str, str, Callable, Callable]] = {
     "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", *versus(ppo_lstm, CARTPOLE, 6144)),
     "sac": ("`sac.py`, Hopper", "SB3", *versus(sac, HOPPER, 2000, learning_starts=0)),
     "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
-    "first": (
-        "the README's first command",
-        "release 0.1",
-        partial(first_command, "HEAD"),
-        partial(first_command, RELEASE),
-    ),
 }
 
 

@@ -104,7 +104,7 @@ def humanoid_distance(recording: Path) -> float:
 def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     """What a worker does. The record comes back as a value, not as a file."""
     recording = RUNS / f"{name}__{seed}.npz"
-    flags = ["--save-demos", recording] if experiment.travels else []
+    flags = ["--save-demos", recording, "--overwrite"] if experiment.travels else []
     record, folder = provenance(), run(name, experiment, seed, *flags)
     if experiment.travels:
         record["distance"] = humanoid_distance(recording)
@@ -117,7 +117,7 @@ def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
 
 
 def save(name: str, record: dict[str, Any]) -> None:
-    common.write_atomically(RESULTS / f"{name}.json", lambda file: file.write(json.dumps(record).encode() + b"\n"))
+    common.write_atomically(RESULTS / f"{name}.json", json.dumps(record).encode() + b"\n")
 
 
 def random_return(env_id: str) -> float:

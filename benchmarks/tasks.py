@@ -247,6 +247,25 @@ class Fetch(gym.Env):
         return frame
 
 
+class LatePay(gym.Env):
+    """Nothing is paid until the last step, whose action 0 pays 1 and action 1 pays 2."""
+
+    observation_space = Box(0, 1, (1,))
+    action_space = Discrete(2)
+
+    def __init__(self, length: int = 400) -> None:
+        self.length = length
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        self.t = 0
+        return np.zeros(1, np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.t += 1
+        is_last = self.t == self.length
+        return np.array([self.t == self.length - 1], np.float32), float((1 + action) * is_last), is_last, False, {}
+
+
 def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> None:
     gym.register(name, lambda **given: make(**given), max_episode_steps=limit, kwargs=kwargs)
 
@@ -255,6 +274,7 @@ register("Atari-v0", atari, 27_000, game="Pong")  # 108,000 frames, or half an h
 register("CashOut-v0", CashOut, 2)
 register("Dot-v0", Dot)
 register("Fetch-v0", Fetch, 40)
+register("LatePay-v0", LatePay)
 register("Pillar-v0", Pillar, 100)
 register("PointMaze-v0", point_maze, 300)
 register("Recall-v0", Recall)

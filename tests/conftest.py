@@ -3,6 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
+from tensorboard.summary.writer import event_file_writer
 
 
 def pytest_addoption(parser):
@@ -23,3 +24,10 @@ def seeded_in_an_empty_folder(tmp_path, monkeypatch):
     torch.set_num_threads(1)
     with mock.patch.dict(os.environ):
         yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def event_files_sort_in_the_order_of_their_making():
+    """Within one second, only a counter tells their names apart, and 10 would sort before 9."""
+    for _ in range(100_000):
+        event_file_writer._global_uid.get()

@@ -20,6 +20,9 @@ OBSERVATIONS = {
     "channels_last": Box(0, 255, (9, 12, 3), np.uint8),
     "channels_first": Box(0, 255, (3, 9, 12), np.uint8),
     "grey": Box(0, 255, (5, 4), np.uint8),
+    "float_image": Box(0, 1, (16, 16, 1)),
+    "camera": Dict({"image": Box(0, 255, (16, 16, 1), np.uint8), "state": Box(-1, 1, (2,))}),
+    "wide": Box(0, 255, (40, 42), np.uint8),
     "sequence": Sequence(Discrete(2)),
 }
 ACTIONS = {
@@ -176,13 +179,9 @@ class Rewarded(gym.RewardWrapper):
         return self.noise * self.rng.normal()
 
 
-class OldGym:
-    """Not a gymnasium.Env."""
-
-
 for env, limit in {Toy: 3, Masked: 2, Spaces: 7}.items():
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=limit)
-for env in (Counter, Uneven, Match, Faulty, SharedCanvas, OldGym):
+for env in (Counter, Uneven, Match, Faulty, SharedCanvas):
     gym.register(f"{env.__name__}-v0", env)
 gym.register("Rewarded-v0", lambda noise: Rewarded(noise), max_episode_steps=500)
 gym.register("some/Endless-v0", Toy)

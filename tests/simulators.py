@@ -88,11 +88,6 @@ class Grows(Toy):
         return np.zeros(1 + (self.t >= 3), np.float32)
 
 
-class NoOptions(Toy):
-    def reset(self, seed=None):
-        return super().reset(seed=seed)
-
-
 class Scaled(Match):
     """Match in other units, with any further readings that hold one value."""
 
@@ -157,7 +152,7 @@ class Painter(Toy):
         return np.full((100, 100, 3), self.t * 20, np.uint8)
 
 
-for env in (SignedSeeds, ReadsOptions, SlowToSeed, BadClose, Licensed, Grows, NoOptions, Scaled, Hangs, Goal, Painter):
+for env in (SignedSeeds, ReadsOptions, SlowToSeed, BadClose, Licensed, Grows, Scaled, Hangs, Goal, Painter):
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=10)
 gym.register("NeedsNoise-v0", NeedsNoise, max_episode_steps=40)
 gym.register("OneWorld-v0", OneWorld, max_episode_steps=500)

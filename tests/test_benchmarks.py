@@ -85,10 +85,14 @@ def test_the_interquartile_mean_ignores_outliers_and_its_interval_resamples_seed
     assert aggregate.bootstrap_interval(np.array([[0.0, 0, 0, 0, 3]])).tolist() == [0, 2]  # four or more in 21 of 3125
 
 
-def test_a_ratio_is_over_the_best_published_figure_of_its_task(monkeypatch):
-    monkeypatch.setattr(report, "PUBLISHED", {"x": [("", "", (1, 2, 4, None, 5)), ("", "", (2, 1, -1, 8, 10))]})
+def test_a_ratio_sets_like_actions_beside_like(monkeypatch):
+    sources = [("A", "most likely actions", (1, 2, 4, None, -5)), ("B", "sampled actions", (2, 1, 1, 8, 10))]
+    monkeypatch.setattr(report, "PUBLISHED", {"x": sources})
     monkeypatch.setattr(report, "by_seed", lambda name: [3, 5])
-    assert report.ratios().splitlines()[2].startswith("| X | 2.00 | 2.00 | 1.00 | 0.50 | 0.40 | 1.18 | 1.02 (")
+    monkeypatch.setattr(report, "sampled_by_seed", lambda name: [1, 3])
+    most_likely, sampled = report.ratios().splitlines()[2:]
+    assert most_likely.startswith("| X | A | most likely | 4.00 | 2.00 | 1.00 |  |  | 2.06 (")
+    assert sampled.startswith("| X | B | sampled | 1.00 | 2.00 | 2.00 | 0.25 | 0.20 | ")
 
 
 @pytest.mark.slow
@@ -210,8 +214,8 @@ def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, capsys):
 
 
 STOP_IN_THE_FIRST_ROUND = """@@ train
-                 log.write(step + stride, metrics)
-+                stop.asked = 15 if step == 0 else 0
+                 run.end_round(metrics)
++                run.signals += [(15, 0)] * (step == 0)
 """
 
 

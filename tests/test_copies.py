@@ -20,7 +20,9 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "discriminator_loss": [OFF_POLICY],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
-    "schedule": [{"a2c"}, {"ppo", "gail"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
+    "schedule": [{"a2c"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
+    "surrogate": [RECURRENT],  # no penalty on means that are out of bounds
+    "AbsorbingStates": [RECURRENT],  # its rows come from replaying sequences; the methods are compared
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
 }
 
@@ -34,7 +36,7 @@ def definitions():
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min([node.lineno] + [decorator.lineno for decorator in node.decorator_list])
                 found[prefix + node.name][name(script)] = "\n".join(lines[first - 1 : node.end_lineno])
-                if node.name in ("Gaussian", "Categorical"):
+                if node.name in ("Gaussian", "Categorical", "AbsorbingStates"):
                     nodes += [(method, f"{node.name}.") for method in node.body]
     return found
 
@@ -53,3 +55,13 @@ def test_every_script_is_tested_and_stands_alone():
         text = path.read_text("utf-8")
         assert not re.search(r"^\s*(from|import) (algos|benchmarks)", text, re.MULTILINE), path
         assert not re.search(r"(?<!self)(?<!super\(\))\._(?!_|replace\b)\w", text), f"{path} uses a private name"
+
+
+def test_the_layout_stays_small_and_its_arrows_point_one_way():
+    assert len((ROOT / "common.py").read_text("utf-8").splitlines()) <= 850
+    assert not list(ROOT.glob("algos/*/**/*.py"))
+    for path in ROOT.glob("extras/**/*.py"):
+        assert not re.search(r"^\s*(from|import) .*\b(common|algos|tools)\b", path.read_text("utf-8"), re.MULTILINE), (
+            path
+        )
+    assert all(len(text.splitlines()) <= 70 for text in definitions()["train"].values())

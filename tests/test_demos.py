@@ -4,6 +4,7 @@ import os
 import pickle
 import shlex
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import numpy as np
@@ -12,17 +13,23 @@ import torch
 
 import common
 from algos import gail, ppo
-from algos.demos import formats
 from tests.envs import OBSERVATIONS
 from tests.helpers import IMITATORS, ROOT, each, flags, main, refused, toy, train
+from tools import formats
 
 SHARED = ROOT.parent / "shared/demos"
 ENV = {"env_id": "CartPole-v1", "env_kwargs": '{"max_episode_steps": 5}'}
 
 
-def load(path, env=ENV, folder=ROOT / "algos/demos", **settings):
+def load(path, env=ENV, **settings):
     args = common.DemoArgs(**env, demos=path and str(path), **settings)
-    return common.load_demos(args, common.make_env(args), folder, "ppo")
+    return common.load_demos(args, common.make_env(args))
+
+
+def load_alone(path, **settings):
+    """As by a copy of common.py, which has no extras/."""
+    with mock.patch.object(common, "_HERE", Path.cwd()):
+        return load(path, **settings)
 
 
 def saved(data):
@@ -76,7 +83,7 @@ VARIANTS = {
     "columns": lambda d: {key: x.reshape(len(x), -1) for key, x in d.items()},
     "T + 1 observations": lambda d: d | {"observations": with_finals(d)},
     "one last observation": lambda d: d | {"observations": np.vstack([d["observations"], np.zeros(4)])},
-    "extra keys": lambda d: d | {"infos": np.array([{}]), "next_observations": d["observations"] + 1},
+    "extra keys": lambda d: d | {"infos": np.array([{}]), "seed": 1},
     "extra keys that others use": lambda d: d | {"state": np.array([{}]), "indices": np.arange(3)},
 }
 LAYOUTS = {
@@ -85,7 +92,7 @@ LAYOUTS = {
     "spellings": lambda d: core(d) | {"terminated": d["terminations"] + 0, "timeouts": d["truncations"] + 0},
     "dones": lambda d: core(d) | {"done": d["terminations"] | d["truncations"]},
     "unmarked time limits": lambda d: core(d) | {"terminals": d["terminations"]},
-    "stable-baselines": lambda d: core(d) | {"episode_starts": np.roll(d["terminations"] | d["truncations"], 1)},
+    "lengths": lambda d: core(d) | {"lengths": np.diff(ends_of(d), prepend=0)},
     "imitation": lambda d: (
         core(d) | {"obs": with_finals(d), "indices": ends_of(d)[:-1].tolist(), "terminal": ends_of(d) > 0}
     ),
@@ -112,7 +119,7 @@ def test_baselines_has_a_row_per_episode(finals):
 def test_a_missing_extension_and_a_lone_copy_of_common():
     path = saved(clean())
     assert_same(load("d"), clean())
-    assert_same(load(path, folder=Path("nowhere")), clean())
+    assert_same(load_alone(path), clean())
     os.rename(path, "bare")
     assert_same(load("bare"), clean())
 
@@ -179,21 +186,6 @@ def test_minari_by_id_and_by_folder(monkeypatch):
         load("cart/other-v0")
 
 
-@pytest.mark.skipif(not SHARED.exists(), reason="other libraries' files are not part of this project")
-@pytest.mark.parametrize(
-    ("file", "env_id", "episodes", "steps", "score"),
-    [
-        ("imitation_cartpole.npz", "CartPole-v1", 57, 26_964, 473),
-        ("stable_baselines_pendulum.npz", "Pendulum-v1", 100, 20_000, -150),
-        pytest.param("imitation_arrow_cartpole", "CartPole-v1", 3, 55, 18, marks=pytest.mark.slow),
-    ],
-)
-def test_files_that_other_libraries_wrote(file, env_id, episodes, steps, score):
-    found = load(SHARED / file, {"env_id": env_id})
-    assert (len(found.ends), len(found.obs), round(found.mean_return)) == (episodes, steps, score)
-    assert found.terminated.sum() == (np.diff(found.ends, prepend=0) < gym.spec(env_id).max_episode_steps).sum()
-
-
 WRONG = {
     r"shape \(3,\), and the env's \(4,\)": lambda d: d | {"observations": d["observations"][:, :3]},
     r"actions have shape \(2,\)": lambda d: d | {"actions": np.zeros((10, 2))},
@@ -201,13 +193,13 @@ WRONG = {
     "actions holds NaN or infinite": lambda d: d | {"actions": d["actions"] + np.inf},
     "no episodes": lambda d: {key: x[:0] for key, x in d.items()},
     "no episode ends": core,
-    "actions run from 1 to 2": lambda d: d | {"actions": d["actions"] + 1},
-    "must be whole": lambda d: d | {"actions": d["actions"] / 2},
+    "actions, from 1 to 2, are not all in": lambda d: d | {"actions": d["actions"] + 1},
+    "actions, from 0.0 to 0.5, are not all in": lambda d: d | {"actions": d["actions"] / 2},
     "other than 0 and 1": lambda d: d | {"terminations": d["terminations"] * 2},
     "a row per step": lambda d: d | {"observations": d["observations"][2:]},
-    "could each be the observations": lambda d: core(d) | {"state": d["observations"] + 1},
-    "nothing named actions": lambda d: {"arr_0": d["observations"]},
-    "expected a row per episode": lambda d: {
+    "could each be the actions": lambda d: d | {"action": 1 - d["actions"]},
+    "no actions, under any of": lambda d: {"arr_0": d["observations"]},
+    "starts inside a row": lambda d: {
         "obs": np.zeros((5, 2, 4)),
         "acts": np.zeros((5, 2)),
         "starts": np.eye(5, 2),
@@ -220,7 +212,7 @@ WRONG = {
 
 @pytest.mark.parametrize("reason", WRONG)
 def test_a_wrong_file_is_refused_with_its_name_and_the_cause(reason):
-    with refused("d.npz: .*" + reason):
+    with refused("d.npz.*" + reason):
         load(saved(WRONG[reason](clean())))
 
 
@@ -291,8 +283,8 @@ def test_fuzzed_files_give_sound_data_or_a_refusal():
 
 def test_the_converter_describes_a_file_and_writes_our_layout(capsys):
     formats.convert(saved(LAYOUTS["imitation"](clean())), **ENV, output="ours.npz")
-    assert "3 episodes, 10 steps\n  2 terminated, 1 truncated" in capsys.readouterr().out
-    assert_same(load("ours.npz", folder=Path("nowhere")), clean())
+    assert "3 episodes of 2 to 5 steps, 10 in all\n  2 terminated, 1 truncated" in capsys.readouterr().out
+    assert_same(load_alone("ours.npz"), clean())
     with refused("exists"):
         formats.convert("d.npz", **ENV, output="ours.npz")
 
@@ -310,17 +302,22 @@ def test_the_shipped_demonstrations(env_id, episodes, score, capsys):
 
 
 def test_a_shipped_file_that_does_not_fit_another_version_says_how_to_record_one():
-    with refused(r"Humanoid-v4.npz.*\(376,\).*\(348,\).*ppo.py --save-demos"):
+    with refused(r"(?s)Humanoid-v4.npz.*\(376,\).*\(348,\).*ppo.py.*--save-demos"):
         load(None, {"env_id": "Humanoid-v5"})
 
 
-def test_without_demonstrations_the_message_gives_two_commands_that_make_them(monkeypatch):
-    monkeypatch.setattr("sys.argv", ["algos/gail.py"])
-    with refused("no demonstrations for Pendulum-v1") as caught:
+def test_without_demonstrations_the_message_gives_a_command_that_makes_them():
+    with refused("no demonstrations for Pendulum-v1.*--demos expert.npz") as caught:
         main(gail, "--env-id", "Pendulum-v1")
-    _, first, second, last = str(caught.value).splitlines()
-    for line in (first, second):
-        _, script, *argv = shlex.split(line)
-        assert script == "algos/ppo.py"
-        main(ppo, *argv, *flags(ppo))
-    assert main(gail, *flags(gail, env_id="Pendulum-v1", demos=last.split()[-1]))[1]["expert_return"] < 0
+    _, script, *argv = shlex.split(str(caught.value).splitlines()[-1])
+    assert script == "algos/ppo.py"
+    main(ppo, *argv, *flags(ppo))
+    assert main(gail, *flags(gail, env_id="Pendulum-v1", demos="expert.npz"))[1]["expert_return"] < 0
+
+
+@pytest.mark.parametrize(
+    "reason", sorted((WRONG | LAYOUTS).keys() - {"newer plainrl", "could each be the actions", "ours"})
+)
+def test_a_lone_copy_of_common_reads_nothing_wrongly(reason):
+    with pytest.raises(ValueError if "pickle" in reason else common.InputError):
+        load_alone(saved((WRONG | LAYOUTS)[reason](clean())))

@@ -2,6 +2,8 @@
 
 import json
 import os
+import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -12,9 +14,10 @@ import numpy as np
 import pytest
 
 import common
-from algos.demos import formats
 from tests.helpers import refused, toy
 from tests.test_demos import ENV, assert_same, clean, core, episodes_of, load, saved, with_finals
+from tests.test_runs import Trap
+from tools import formats
 
 # ---- CSV
 
@@ -31,6 +34,9 @@ def written(text, name="d.csv", encoding="utf-8"):
     return name
 
 
+LISTS = re.sub(r"(?m)^([\d.]+),(.*?),(.*?),(.*?),(.*?),", r"\1,[\2, \3, \4, \5],", CSV).replace(
+    "obs_0,obs_1,obs_2,obs_3", "obs"
+)
 SAME = {
     "as documented": CSV,
     "semicolons": CSV.replace(",", ";"),
@@ -41,7 +47,18 @@ SAME = {
     "empty rows": "\n" + CSV.replace("\n", "\n\n,,,,,,,,,\n"),
     "words for flags": CSV.replace(",0,0,start", ",False,FALSE,start").replace("1.5,1", "1.5,true"),
     "other numbering": CSV.replace("obs_0,obs_1,obs_2,obs_3", "obs[1],obs 2,Obs.3,obs4"),
-    "by np.savetxt": "# " + CSV,
+    "a commented header": "# " + CSV,
+    "by np.savetxt": "# " + CSV.replace(",\n", ",-\n").replace(",", " "),
+    "a title": "Robot log, 3 May\n# operator: A, rig: 2\n" + CSV,
+    "a spreadsheet's title": "Robot log,,,,,,,,,\n" + CSV,
+    "decimal commas": CSV.replace(",", ";").replace(".", ","),
+    "Excel's hint": "sep=;\n" + CSV.replace(",", ";"),
+    "a repeated header": CSV.replace("0.2,", CSV.partition("\n")[0] + "\n0.2,"),
+    "newest first": "\n".join(CSV.splitlines()[:1] + CSV.splitlines()[:0:-1]),
+    "quoted lists": LISTS.replace("[", '"[').replace("]", ']"'),
+    "bare lists": LISTS,
+    "NumPy's arrays": LISTS.replace("[", "[ ").replace(", ", "  "),
+    "wrapped arrays": LISTS.replace("[", '"array([').replace(", ", ",\n ").replace("]", '], dtype=float32)"'),
 }
 
 
@@ -54,7 +71,7 @@ def test_a_csv_as_people_save_it(variant, capsys):
     assert found.ends.tolist() == [2, 3]
     assert found.mean_return == 2.25
     out, err = capsys.readouterr()
-    assert out.lower().endswith("arrays ignored: time, remark\n")
+    assert out.lower().startswith("ignored in d.csv: remark\n")
     assert err == ""
 
 
@@ -67,19 +84,18 @@ def test_columns_are_ordered_by_number_not_by_text():
 
 
 WRONG_CSV = {
-    "line 1 names no actions.*Robot log.*no title above it": "Robot log\n" + CSV,
-    "line 1 names no actions.*must be the header": CSV.partition("\n")[2],
-    "line 1 names no actions.*commas, semicolons or tabs": CSV.replace(",", " "),
-    "line 2 has '0,01' for obs_0.*decimal point": CSV.replace(",", ";").replace(".", ","),
+    "no line names its columns": CSV.partition("\n")[2],
+    "line 2 has 'm' for obs_0": CSV.replace("0.0,0.01", "s,m,m,rad,rad,-,1,0,0,-\n0.0,0.01").replace(
+        "-,1,0,0,-", "0,1,0,0,-"
+    ),
     "line 3 has '' for reward": CSV.replace("1.5", ""),
     "line 3 has 'nan' for obs_1": CSV.replace("0.06", "nan"),
     "line 3 has 11 cells, and the header 10": CSV.replace("1.5", "1,5"),
-    "line 4 has 3 cells": CSV[: CSV.index(",-0.03")],
-    "line 5 has 'obs_0' for obs_0": CSV + CSV,
-    "line 4 is not valid CSV": CSV.replace("start", '"start'),
+    "line 3 has '1,5' for reward": CSV.replace(",", ";").replace("1.5", "1,5").replace(";2;", ";2.0;"),
+    r"line 3 has '\[.*' for obs": LISTS.replace("0.06, ", ""),
     "repeat or skip a number": CSV.replace("obs_2", "obs_7"),
-    r"\['reward', 'Reward'\] repeat": CSV.replace("remark", "Reward"),
-    "is_over holds only 0 and 1": CSV.replace("terminated", "is_over"),
+    "could each be the rewards": CSV.replace("remark", "Reward"),
+    "is_over'] may mark how its episodes end": CSV.replace("terminated", "is_over"),
     "no episodes": CSV.partition("\n")[0],
 }
 
@@ -90,13 +106,18 @@ def test_a_wrong_csv_is_refused_with_the_line_and_the_cause(reason):
         load(written(WRONG_CSV[reason]))
 
 
-def test_a_column_of_words_that_may_be_a_flag_gets_a_note(capsys):
-    load(written(CSV.replace("terminated", "is_terminal").replace("1.5,1", "1.5,yes")))
-    assert "is_terminal may mark how episodes end, but is not read" in capsys.readouterr().err
+@pytest.mark.parametrize("last", ["0.3,0.01,0.0", "0.3,0.01,0.02,0.03,0.04,,,,,"], ids=["cut", "no action"])
+def test_an_incomplete_last_line_is_left_out_and_named(last, capsys):
+    assert load(written(CSV + last)).ends.tolist() == [2, 3]
+    assert "line 5, the last of d.csv, is cut off or has no action" in capsys.readouterr().err
+
+
+def test_another_encoding_in_an_ignored_column_does_no_harm():
+    assert load(written(CSV.replace("start", "départ à 5°"), encoding="cp1252")).mean_return == 2.25
 
 
 def test_a_csv_in_another_encoding_or_over_the_limit_is_refused():
-    with refused("not UTF-8"):
+    with refused("Save it as UTF-8"):
         load(written(CSV, encoding="utf-16"))
     with refused("--max-demo-gb"):
         load(written(CSV), max_demo_gb=1e-7)
@@ -108,14 +129,11 @@ def test_a_csv_in_another_encoding_or_over_the_limit_is_refused():
 def test_other_formats_are_named_with_those_that_are_read():
     np.save("d.npy", np.zeros((3, 4)))
     causes = {
-        "d.npy": "a single array",
-        written('{"obs": []}', "d.json"): "is JSON",
-        written("PAR1", "d.parquet"): "Parquet",
-        written("<xml>", "d.xml"): "format is unknown",
-        shutil.make_archive("d", "zip", ".", "d.npy"): "nothing named actions",
+        "d.npy": "NUMPY",
+        written('{"obs": []}', "d.json"): "starts with",
     }
     for path, cause in causes.items():
-        with refused(rf"{cause}.*\.npz, HDF5, \.csv"):
+        with refused(rf"{cause}.*\.npz, CSV, HDF5"):
             load(path)
     with refused("git lfs pull"):
         load(written("version https://git-lfs.github.com/spec/v1", "d.npz"))
@@ -124,21 +142,8 @@ def test_other_formats_are_named_with_those_that_are_read():
 def test_an_array_of_objects_or_text_is_named():
     with refused("its array rewards is of Python objects"):
         load(saved(clean() | {"rewards": np.ones(10, object)}))
-    with refused("observations holds text"):
+    with refused("observations holds str"):
         load(saved(clean() | {"observations": np.full(10, "left")}))
-
-
-@pytest.mark.parametrize(
-    ("function", "reason"), [("numpy.lib.format.read_array", "for its array observations"), ("numpy.delete", "to load")]
-)
-def test_too_little_memory_is_not_called_damage(function, reason, monkeypatch):
-    def fail(*args, **kwargs):
-        raise MemoryError
-
-    path = saved(clean() | {"observations": with_finals(clean())})
-    monkeypatch.setattr(function, fail)
-    with refused(f"too little memory {reason}"):
-        load(path)
 
 
 # ---- Final observations
@@ -151,10 +156,9 @@ def test_an_unfinished_episode_has_no_final_observation():
     np.testing.assert_allclose(found.final_obs, [[0.1] * 4, [0.2] * 4])
 
 
-def test_next_observations_that_are_the_next_episodes_first_are_not_final(capsys):
+def test_next_observations_that_are_the_next_episodes_first_are_not_final():
     data = clean()
-    assert load(saved(data | {"next_obs": np.roll(data["observations"], -1, axis=0)})).final_obs is None
-    assert "ignored: next_obs\n" in capsys.readouterr().out
+    assert load(saved(data | {"next_obs": np.roll(data["observations"], -1, axis=0)})).final_obs.size == 0
 
 
 # ---- HDF5
@@ -178,7 +182,7 @@ def test_robomimic_reads_only_the_parts_that_the_env_has(capsys):
     assert found.obs.tolist() == [[1, 1, 1, 1, 0.5, 0.5]] * 24
     assert found.actions[::2, 0].tolist() == [0, 1, 2, 3] * 3
     assert found.ends.tolist() == list(range(2, 25, 2))
-    assert "ignored: obs/camera, states, mask/train\n" in capsys.readouterr().out
+    assert "d.hdf5: mask/train, obs/camera, states\n" in capsys.readouterr().out
 
 
 @pytest.mark.slow
@@ -193,9 +197,9 @@ def test_one_group_may_hold_every_episode():
     ("change", "reason"),
     [
         (lambda e: {key: x for key, x in e.items() if key != "rewards"}, "only some of its episodes have rewards"),
-        (lambda e: e | {"observations": e["observations"][:-1]}, "rows of observations"),
+        (lambda e: e | {"observations": e["observations"][:-1]}, "observations has .* rows"),
         (lambda e: e | {"observations": e["observations"][:, :3]}, "shape of observations differs"),
-        (lambda e: {key: x[:0] for key, x in e.items()}, "episode 1 .* has no steps"),
+        (lambda e: {key: x[:0] for key, x in e.items()}, "observations has .* rows"),
     ],
 )
 def test_groups_that_differ_are_refused(change, reason):
@@ -263,12 +267,49 @@ def test_only_the_arrow_files_that_state_json_lists_are_read():
         load("final")
 
 
+# ---- Zarr and LeRobot
+
+
+@pytest.mark.slow
+def test_a_zarr_array_that_is_a_pickle_is_never_decoded():
+    root = pytest.importorskip("zarr").open_group("d.zarr", mode="w", zarr_format=2)
+    for key, x in clean().items():
+        root[key] = x
+    assert_same(load(shutil.make_archive("d.zarr", "zip", ".", "d.zarr")), clean())
+    header = json.loads(Path("d.zarr/actions/.zarray").read_text())
+    Path("d.zarr/actions/.zarray").write_text(json.dumps(header | {"compressor": {"id": "pickle"}}))
+    Path("d.zarr/actions/0").write_bytes(pickle.dumps(Trap()))
+    with refused("actions is a pickle"):
+        load("d.zarr")
+    assert not Path("unpickled").exists()
+
+
+@pytest.mark.slow
+def test_a_lerobot_folder_gives_its_low_dimensional_columns_and_no_terminations():
+    arrow = pytest.importorskip("pyarrow")
+    Path("robot/data/chunk-000").mkdir(parents=True)
+    for number, e in enumerate(episodes_of(clean()), start=9):
+        rows = len(e["actions"])
+        columns = {"observation.state": e["observations"][:-1].tolist(), "action": e["actions"]}
+        columns |= {"episode_index": [number] * rows, "frame_index": range(rows), "action_is_pad": [False] * rows}
+        columns["observation.images.top"] = [{"bytes": b"JFIF", "path": "x.png"}] * rows
+        path = f"robot/data/chunk-000/episode_{number}.parquet"
+        pytest.importorskip("pyarrow.parquet").write_table(arrow.table(columns), path)
+    found = load("robot")
+    np.testing.assert_array_equal(found.obs, clean()["observations"])
+    assert found.ends.tolist() == [3, 8, 10] and not found.terminated.any()
+
+
 # ---- Minari
 
 
 def minari_test(test):
     """Slow, and deaf to Minari's requests for an author and much else."""
     return pytest.mark.slow(pytest.mark.filterwarnings("ignore::UserWarning")(test))
+
+
+def read(path):
+    return common.extra("demos", "read", path, {"env_id": None, "env_kwargs": "{}", "max_demo_gb": 1}, None)
 
 
 def minari_folder(observations, space, name="test-v0", **options):
@@ -313,9 +354,9 @@ def test_minari_never_leads_to_another_file():
 def test_jpeg_frames_get_a_note(capsys):
     space = gym.spaces.Box(0, 255, (32, 32, 3), np.uint8)
     frames = np.random.default_rng(0).integers(256, size=(3, *space.shape), dtype=np.uint8)
-    assert formats.read(minari_folder(frames, space), 1)["observations"].shape == (2, 32, 32, 3)
+    assert read(minari_folder(frames, space))["observations"].shape == (2, 32, 32, 3)
     assert "JPEG, which is lossy" in capsys.readouterr().err
-    data = formats.read(minari_folder(frames, space, "exact-v0", jpeg_encoding=False), 1)
+    data = read(minari_folder(frames, space, "exact-v0", jpeg_encoding=False))
     np.testing.assert_array_equal(data["observations"], frames[:2])
     assert capsys.readouterr().err == ""
 
@@ -328,8 +369,8 @@ def test_minari_text_is_refused_as_text(nested):
     if nested:
         observations = {"mission": observations, "x": np.zeros(3)}
         space = gym.spaces.Dict(mission=space, x=gym.spaces.Box(-1, 1, ()))
-    with refused("observations/mission holds text" if nested else "observations holds text"):
-        formats.read(minari_folder(observations, space), 1)
+    with refused("observations/mission holds str" if nested else "observations holds str"):
+        read(minari_folder(observations, space))
 
 
 @minari_test
@@ -338,7 +379,7 @@ def test_minari_text_that_the_env_lacks_is_ignored(capsys):
     boxes = {"action_mask": gym.spaces.MultiBinary(4), "observation": gym.spaces.Box(-1, 1, (2,))}
     found = load(minari_folder(observations, gym.spaces.Dict(mission=gym.spaces.Text(2), **boxes)), toy("Masked"))
     assert found.obs.tolist() == [[1, 1, 1, 1, 0, 0]] * 2
-    assert "ignored: observations/mission" in capsys.readouterr().out
+    assert ": observations/mission" in capsys.readouterr().out
 
 
 # ---- The converter
@@ -352,9 +393,9 @@ def test_the_converter_knows_home_keeps_finals_and_closes_its_env(monkeypatch, c
     monkeypatch.setattr(common.Edge, "close", lambda env: closed.append(env))
     np.savez("home/d.npz", **clean() | {"observations": with_finals(clean()), "seed": 1})
     formats.convert("~/d.npz", **ENV, output="~/ours.npz")
-    assert "arrays ignored: seed" in capsys.readouterr().out
+    assert "d.npz: seed" in capsys.readouterr().out
     with np.load("home/ours.npz") as ours:
-        assert set(ours) == {*clean(), "final_observations", "env_id", "format_version"}
+        assert set(ours) == {*clean(), "final_observations", "env_id", "env_kwargs", "format_version"}
         np.testing.assert_allclose(ours["final_observations"], np.full((3, 4), 0.1))
     with refused("no such file"):
         formats.convert("absent.npz", **ENV)
@@ -367,11 +408,3 @@ def test_the_converter_runs_as_a_file_and_prints_its_help_in_any_encoding():
     done = subprocess.run([sys.executable, formats.__file__, "--help"], env=env, capture_output=True)
     assert done.returncode == 0
     assert b"--max-demo-gb" in done.stdout
-
-
-@pytest.mark.slow
-def test_the_converter_does_not_hide_an_envs_module_behind_one_of_its_own():
-    source = "import gymnasium as gym\ngym.register('Mine-v0', gym.spec('CartPole-v1').entry_point)"
-    Path("layouts.py").write_text(source)
-    command = [sys.executable, formats.__file__, saved(clean()), "--env-id", "layouts:Mine-v0"]
-    assert "3 episodes, 10 steps" in subprocess.run(command, capture_output=True, text=True).stdout

@@ -12,7 +12,6 @@ import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete, Tuple
 
 import common
-from tests.helpers import ROOT
 from tests.test_demos import saved
 
 LIMIT = 6
@@ -180,6 +179,21 @@ def arrow_folder(episodes, env):
     return "final.npz"
 
 
+def parquet(episodes, env):
+    columns = joined([e.obs() | e.next_obs() | e.steps() for e in episodes])
+    table = pytest.importorskip("pyarrow").table({key: x.tolist() for key, x in columns.items()})
+    pytest.importorskip("pyarrow.parquet").write_table(table, "d.parquet", row_group_size=4)
+    return "d.parquet"
+
+
+def zarr_folder(episodes, env):
+    root = pytest.importorskip("zarr").open_group("d.zarr", mode="w")
+    for key, x in joined([e.obs() | e.steps() for e in episodes]).items():
+        root[f"data/{key}"] = x
+    root["meta/episode_ends"] = np.cumsum([len(e) for e in episodes])
+    return "d.zarr"
+
+
 def by_part(values):
     """A list of nested observations, as Minari holds them."""
     if isinstance(values[0], dict):
@@ -193,7 +207,9 @@ def minari_data_set(episodes, env):
     minari = pytest.importorskip("minari")
     name = f"test-v{len(list(Path().glob('test-v*')))}"
     buffers = [minari.data_collector.EpisodeBuffer(observations=by_part(e.seen), **e.steps()) for e in episodes]
-    minari.create_dataset_from_buffers(name, buffers, observation_space=env.seen, action_space=env.sent)
+    minari.create_dataset_from_buffers(
+        name, buffers, observation_space=env.observation_space, action_space=env.action_space
+    )
     return name
 
 
@@ -215,17 +231,19 @@ WRITERS = {  # with what the layout knows: how each episode ended, and its final
         "endings",
     ),
     "terminals alone": (flat(lambda e: e.obs() | unflagged(e) | {"terminals": e.last(e.terminated)}), ""),
-    "stable-baselines": (flat(lambda e: e.obs() | unflagged(e) | {"episode_starts": e.last()[::-1]}), ""),
+    "stable-baselines": (flat(lambda e: e.obs() | unflagged(e) | {"episode_starts": e.last()[::-1]}), "by-step"),
     "lengths": (flat(lambda e: e.obs() | unflagged(e) | {"lengths": [len(e)]}), ""),
-    "episode numbers": (with_ids, ""),
+    "episode numbers": (with_ids, "by-step"),
     "imitation": (imitation, "finals"),
     "baselines": (stacked(lambda e: e.obs() | unflagged(e), with_lengths=False), "one-length"),
     "padded": (stacked(lambda e: e.obs() | e.steps()), "endings"),
     "padded, T + 1": (stacked(lambda e: e.all_obs() | unflagged(e)), "finals"),
     "csv": (table(lambda e: e.obs() | e.next_obs() | e.steps()), "endings finals"),
-    "csv with semicolons": (table(lambda e: e.obs() | unflagged(e), delimiter=";", quoting=csv.QUOTE_ALL), ""),
+    "csv with semicolons": (table(lambda e: e.obs() | unflagged(e), delimiter=";", quoting=csv.QUOTE_ALL), "by-step"),
 }
 WITH_EXTRAS = {
+    "Parquet": (parquet, "endings finals"),
+    "Zarr": (zarr_folder, "endings"),
     "D4RL": (d4rl, "endings finals"),
     "robomimic": (groups("data/demo_", robomimic), "finals"),
     "a group per episode": (groups("episode_", lambda e: e.all_obs() | e.steps()), "endings finals"),
@@ -243,9 +261,11 @@ def test_random_episodes_come_back(layout, monkeypatch):
     rng = np.random.default_rng(0)
     for seen, sent in itertools.product(PLAIN + NESTED, ACTIONS):
         lengths = rng.integers(LIMIT if "one-length" in knows else 1, LIMIT + 1, size=rng.integers(1, 7))
+        if "by-step" in knows:  # only the time limit can show that the last episode is whole
+            lengths[-1] = LIMIT
         episodes = random_episodes(rng, seen, sent, lengths, "endings" in knows)
         env = make(seen, sent)
-        found = common.load_demos(common.DemoArgs(demos=write(episodes, env)), env, ROOT / "algos/demos", "ppo")
+        found = common.load_demos(common.DemoArgs(demos=write(episodes, env)), env)
 
         obs = [np.float32([gym.spaces.flatten(seen, x) for x in e.seen]) for e in episodes]
         steps = joined([e.steps() for e in episodes])
@@ -257,4 +277,4 @@ def test_random_episodes_come_back(layout, monkeypatch):
         if "finals" in knows:
             np.testing.assert_array_equal(found.successors()[0], np.concatenate([x[1:] for x in obs]))
         else:
-            assert found.final_obs is None
+            assert len(found.final_obs) == 0

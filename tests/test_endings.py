@@ -1,5 +1,7 @@
 """GAIL tells the endings that its expert reaches from the others."""
 
+from unittest import mock
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -42,6 +44,11 @@ def demonstrate(terminated, cut=0):
     return "d.npz"
 
 
+def all_rows(absorbing, side):
+    with mock.patch("torch.randint", lambda high, *_, **__: torch.arange(high)):
+        return absorbing.draw_rows(side, 1)
+
+
 @each([gail, gail_sac])
 @pytest.mark.parametrize(
     ("reward", "terminated", "cut", "w"), [("endings", 4, 0, 1), ("endings", 1, 3, 0.25), ("absorbing", 4, 0, 0)]
@@ -50,7 +57,11 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
     script, reward, terminated, cut, w, monkeypatch
 ):
     seen = []
-    monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2:4]) or {})
+    monkeypatch.setattr(
+        script,
+        "update_discriminator",
+        lambda *given: seen.append([all_rows(given[2], side) for side in given[3:5]]) or {},
+    )
     train(script, **FORK, demos=demonstrate(terminated, cut), reward=reward, absorbing_rows=3)
     expert, policy = seen[-1]
     # The expert's observations are 0 and 1 equally often, so room 1 is standardised to 1, and room -1 to -3.
@@ -78,7 +89,7 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     monkeypatch.setattr(script, "imitation_rewards", lambda *given: seen.append(given) or rewards(*given))
     settings = {"total_timesteps": 320, "disc_steps": 8, "disc_learning_rate": 1e-2, "learning_rate": 1e-9}
     train(script, **FORK, **settings, demos=demonstrate(20), reward=reward, absorbing_rows=1, gradient_penalty=0.1)
-    disc, *_, args, w = seen[-1]
+    disc, absorbing, *_, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
         no = torch.zeros(2, 2, dtype=bool)
@@ -86,7 +97,7 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
         rows, _ = disc.read(steps, torch.zeros(2, disc.trunk.state_size))
     else:
         rows = disc.encode(obs, actions)
-    good, bad = rewards(disc, rows[2:], torch.tensor([True, True]), args, w)
+    good, bad = rewards(disc, absorbing, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most
 
 

@@ -15,6 +15,7 @@ from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
 
 import common
 from algos import ppo
+from extras import stepping
 from tests.helpers import build, flags, play, refused, shell, toy, train, weights
 
 FAR_HOPPER = """
@@ -32,8 +33,8 @@ def test_async_workers_give_the_same_transitions():
     torch.ones(500, 500) @ torch.ones(500, 500)  # starts the threads that make a forked worker hang
     agent, envs, _ = build(ppo, **toy("Counter"), num_envs=1, vector="async")
     rollout = play(ppo, agent, envs, 6)
-    envs.vector.close()
-    assert rollout.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2] and envs.episodes == [[3, 3], [3, 3]]
+    envs.close()
+    assert rollout.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2] and envs.episodes == [(3, 3, None)] * 2
     assert rollout.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
     agents = [train(ppo, **toy("Spaces", obs="nested"), vector=vector)[0] for vector in ("sync", "async")]
     assert weights(agents[0]).equal(weights(agents[1]))
@@ -59,7 +60,7 @@ def test_envpool_gives_gymnasiums_transitions_and_endings(env_id, limit):
             assert seen == pytest.approx(next_obs, abs=1e-4) and found == pytest.approx(expected, abs=1e-4)
             lengths += [length + 1] * any(found[1:])
             length = 0 if any(found[1:]) else length + 1
-    assert sorted(lengths) == sorted(length for _, length in envs.episodes)
+    assert sorted(lengths) == sorted(length for _, length, _ in envs.episodes)
     runs = [weights(train(ppo, env_id=env_id, vector="envpool", seed=seed)[0]) for seed in (1, 1, 2)]
     assert runs[0].equal(runs[1]) and not runs[0].equal(runs[2])
 
@@ -76,7 +77,7 @@ def test_neighbouring_seeds_and_evaluation_share_no_stream():
     firsts = []
     for seed in (0, 1):
         firsts += build(ppo, **toy("Match"), seed=seed, num_envs=4)[1].obs.ravel().tolist()
-        train(ppo, **toy("Match"), seed=seed, total_timesteps=0, eval_episodes=4, save_demos="d.npz")
+        train(ppo, **toy("Match"), seed=seed, total_timesteps=0, eval_episodes=4, save_demos="d.npz", overwrite=True)
         firsts += np.load("d.npz")["observations"].ravel().tolist()
     assert len(set(firsts)) == 16
 
@@ -101,7 +102,7 @@ def test_copies_that_disturb_each_other_get_a_process_each(capsys):
     _, envs, _ = build(ppo, **toy("SharedCanvas"))
     first = envs.obs
     frames = envs.step(np.zeros((2, 1), int))[0]
-    envs.vector.close()
+    envs.close()
     assert (frames == first).all() and (frames[0] != frames[1]).any() and "disturb" in capsys.readouterr().err
 
 
@@ -110,17 +111,14 @@ def test_copies_that_disturb_each_other_get_a_process_each(capsys):
     [
         ({"env_id": "CartPol-v1"}, "Did you mean: `CartPole`"),
         ({"env_id": "no_such_module:Thing-v0"}, "no_such_module"),
-        ({"env_id": "a:b:c"}, "module:ID"),
-        ({"env_id": "tests.envs:OldGym-v0"}, "gymnasium.Env"),
-        ({"env_id": "uses_gym:Thing-v0"}, "old gym"),
+        ({"env_id": "Unknown/Breakout-v5"}, "module:ID to import a module first"),
         ({"env_kwargs": '{"gravity": 1}'}, "gravity"),
         ({"env_id": "benchmarks.tasks:MemoryS9-v0"}, r'pip install "\.\[memory\]"'),
         (toy("Toy") | {"vector": "envpool"}, "pip install envpool"),
-        (toy("Toy") | {"video": "film.gif"}, "Cannot film"),
+        (toy("Toy") | {"video": "film.gif"}, "render_mode"),
     ],
 )
 def test_an_env_that_cannot_be_made_gets_a_useful_message(settings, reason, monkeypatch):
-    Path("uses_gym.py").write_text("import gym")
     monkeypatch.setitem(sys.modules, "minigrid", None)
     with refused(reason):
         train(ppo, **settings)
@@ -144,21 +142,6 @@ def test_mujoco_is_filmed_without_a_screen_and_stays_in_view(monkeypatch):
     assert (red > blue + 40).sum() > 10  # only the hopper is brown
 
 
-@pytest.mark.parametrize(
-    ("method", "old", "reason"),
-    [
-        ("reset", lambda self: np.zeros(1), "old gym"),
-        ("reset", lambda self, **_: np.zeros(1), "old gym"),
-        ("step", lambda self, action: (np.zeros(1), 0.0, False, {}), "old gym"),
-        ("observe", lambda self: np.zeros(2), "gave 2 observation values"),
-    ],
-)
-def test_a_half_ported_env_is_refused(method, old, reason, monkeypatch):
-    monkeypatch.setattr(f"tests.envs.Toy.{method}", old)
-    with refused(reason):
-        train(ppo, **toy("Toy"))
-
-
 def threads_that_step(monkeypatch, seconds, steps, **settings):
     """How many threads each step used, and all that the steps gave. With n threads, one takes seconds(step, n)."""
     used, clock, step = [set()], [0.0], common.Edge.step
@@ -172,7 +155,7 @@ def threads_that_step(monkeypatch, seconds, steps, **settings):
 
     with monkeypatch.context() as patch, common.Envs(common.RunArgs(**settings), 3) as envs:
         patch.setattr(common.Edge, "step", spy)
-        patch.setattr(common, "time", SimpleNamespace(perf_counter=perf_counter))
+        patch.setattr(stepping, "time", SimpleNamespace(perf_counter=perf_counter))
         results = []
         for actions in np.random.default_rng(0).uniform(-1, 1, (steps, 3, *envs.actions.shape)):
             used.append(set())
@@ -188,7 +171,7 @@ def test_a_second_thread_steps_mujoco_while_that_is_quicker_and_changes_nothing(
     used, results = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
     assert np.mean(used[40:100]) > 1.9 and np.mean(used[140:200]) < 1.1 and np.mean(used[340:]) > 1.9
     assert threading.active_count() == before
-    monkeypatch.setattr(common, "_safe_in_a_thread", lambda env: False)
+    monkeypatch.setattr(stepping, "_safe_in_a_thread", lambda env: False)
     used, expected = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
     assert set(used) == {1} and np.array_equal(results, expected) and results[:, :, 12].any()  # some hoppers fell
 

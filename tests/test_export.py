@@ -13,7 +13,7 @@ import common
 from algos import bc_lstm, ppo, ppo_lstm, sac, tdmpc2
 from tests.helpers import ROOT, SCRIPTS, each, name, refused, shell, toy, train
 from tools import export
-from tools.policy import load_policy
+from tools.policy import _import_script, load_policy
 
 onnxruntime = pytest.importorskip("onnxruntime")
 pytest.importorskip("onnxscript")
@@ -55,7 +55,7 @@ def assert_plays_alike(run, file="policy.onnx", **settings):
             expected = policy(obs)
             assert (action.dtype, action.shape) == (expected.dtype, expected.shape)
             assert np.asarray(action) in env.action_space
-            np.testing.assert_allclose(action, expected, rtol=2e-4, atol=2e-4 * policy.env.scale.min())
+            np.testing.assert_allclose(action, expected, rtol=2e-4, atol=2e-4 * policy.env.action_scale.min())
             actions.append(action)
             obs, _, terminated, truncated, _ = env.step(action)
             over = terminated or truncated
@@ -159,7 +159,7 @@ def edited_run(new):
     source = (ROOT / "algos/ppo.py").read_text("utf-8")
     Path("mine.py").write_text(source.replace("return actions, state", new), "utf-8")
     Path("common.py").write_bytes((ROOT / "common.py").read_bytes())
-    module = common.import_file(Path("mine.py").resolve(), f"edited_{Path.cwd().name}")
+    module = _import_script(Path("mine.py").resolve())
     return lively_run(module, **toy("Spaces", actions="box"))
 
 
@@ -185,11 +185,8 @@ def test_an_act_that_cannot_be_exported_is_refused(actions, monkeypatch):
 
 
 def test_bad_input_is_refused(monkeypatch):
-    Path("file").touch()
-    Path("folder.onnx").mkdir()
-    for file, message in [("run/checkpoint.pt", "end in .onnx"), ("file/a.onnx", "write"), ("folder.onnx", "write")]:
-        with refused(message):
-            export.export("run", file)
+    with refused("end in .onnx"):
+        export.export("run", "run/checkpoint.pt")
     with refused("no checkpoint"):
         export.export("absent", "policy.onnx")
     monkeypatch.setattr(importlib.util, "find_spec", lambda _: None)

@@ -50,7 +50,7 @@ def test_an_ending_cuts_the_sum(script):
 @each(ON_POLICY)
 def test_an_unfinished_episode_bootstraps_from_its_own_next_state(script):
     agent, envs, args = build(script, **toy("Counter", length=99), gamma=0.5, gae_lambda=1, memory=False)
-    envs.vector.envs[1].unwrapped.t = 50  # this env's next observations are 51, 52, 53
+    envs.copies[1].unwrapped.t = 50  # this env's next observations are 51, 52, 53
     batch = script.make_batch(agent, play(script, agent, envs, 3), args)
     last = torch.tensor([[3.0], [53.0]])
     values = agent.value(agent.trunk(last, torch.zeros(2, 16))[0] if script in RECURRENT else last)
@@ -59,8 +59,9 @@ def test_an_unfinished_episode_bootstraps_from_its_own_next_state(script):
 
 
 @each([a2c, trpo, ppo, ppo_lstm, trpo_lstm])  # the GAIL scripts have their own reward, and copies of this code
-def test_a_time_limit_does_not_end_the_value(script):
-    settings = {"gamma": 0.9, "scale_returns": False, "memory": False, "learning_rate": 0.1, "max_grad_norm": 100}
+def test_a_time_limit_does_not_end_the_value(script, monkeypatch):
+    monkeypatch.setattr(script.ReturnScaler, "forward", lambda _, rollout: rollout)
+    settings = {"gamma": 0.9, "memory": False, "learning_rate": 0.1, "max_grad_norm": 100}
     settings["critic_learning_rate"] = 0.1
     agent, _ = train(script, **toy("Toy"), **settings, num_steps=3, total_timesteps=6 * (300 if script is a2c else 100))
     obs = torch.zeros(1, 1)
@@ -74,7 +75,7 @@ def test_no_reset_step_is_trained_on(script):
     rollout = play(script, agent, envs, 6)
     assert rollout.obs.flatten().tolist() == [0, 1, 2, 0, 1, 2]
     assert rollout.next_obs.flatten().tolist() == [1, 2, 3, 1, 2, 3]
-    assert envs.episodes == [[3, 3], [3, 3]]
+    assert envs.episodes == [(3, 3, None)] * 2
 
 
 @each(ON_POLICY)
@@ -84,9 +85,11 @@ def test_logged_returns_are_the_envs_own(script):
 
 
 @having("ReturnScaler")
-def test_rewards_are_divided_by_the_spread_of_the_discounted_sum(script):
+def test_rewards_are_divided_by_the_root_mean_square_of_the_discounted_sum(script):
     agent, envs, _ = build(script, **toy("Counter"), num_envs=1)
     scaler = script.ReturnScaler(1, 0.5)
     scaler(play(script, agent, envs, 2))  # the episode, and its sum, go on into the next rollout
     scaled = scaler(play(script, agent, envs, 3)).rewards
-    assert scaled.flatten().tolist() == pytest.approx([1 / np.std([1, 1.5, 1.75, 1, 1.5])] * 3, rel=1e-4)
+    assert scaled.flatten().tolist() == pytest.approx(
+        [1 / np.mean(np.square([1, 1.5, 1.75, 1, 1.5])) ** 0.5] * 3, rel=1e-4
+    )

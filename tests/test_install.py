@@ -66,13 +66,18 @@ def test_from_a_wheel():
     load = "from plainrl.tools.policy import load_policy; print(load_policy('run')([0] * 11).shape)"
     assert run(scripts / "python", "-c", load).stdout == "(3,)\n"
     bad = subprocess.run([scripts / "plainrl-gail", "--demos", "absent.npz"], capture_output=True, text=True)
-    assert bad.returncode == 2 and "no such file" in bad.stderr  # formats.py raises the installed common's error
+    assert bad.returncode == 2 and "no such file" in bad.stderr  # from the installed extras/
 
 
 def test_every_imported_package_is_declared():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
     declared = {re.match(r"[\w-]+", requirement)[0] for requirement in project["dependencies"]}
-    for path in [ROOT / "common.py", *ROOT.glob("algos/**/*.py"), *ROOT.glob("tools/*.py")]:
+    for path in [
+        ROOT / "common.py",
+        *ROOT.glob("algos/**/*.py"),
+        *ROOT.glob("extras/**/*.py"),
+        *ROOT.glob("tools/*.py"),
+    ]:
         imported = set(re.findall(r"^(?:import|from) (\w+)", path.read_text("utf-8"), re.MULTILINE))
         assert imported - sys.stdlib_module_names <= declared, path
 

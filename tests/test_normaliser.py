@@ -6,8 +6,7 @@ import torch
 
 import common
 from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo
-from tests import release
-from tests.helpers import each, main, record, tiny, train
+from tests.helpers import ROOT, each, main, record, train
 from tests.simulators import simulator
 
 LEARNS = {"hidden_size": 16, "learning_rate": 1e-2, "eval_episodes": 50}
@@ -63,13 +62,12 @@ def test_so_does_a_discriminator(script):
     assert abs(f[0] - f[1]) < 0.1
 
 
-@pytest.mark.parametrize("env", [simulator("Scaled", size=1e-6), simulator("Scaled", steady=[0])])
-def test_a_policy_of_release_0_1_acts_as_it_did(env):
-    old = release.released(ppo)
-    before, _ = old.train(old.Args(**tiny(ppo, **env, run_dir="run")))
-    after, _ = main(ppo, "--evaluate", "run")
-    obs = torch.randn(9, len(before.obs_stats.mean)) * 1e-4
-    assert after.act(obs)[0].equal(before.act(obs)[0])
+def test_statistics_that_were_saved_with_one_epsilon_keep_it():
+    saved = torch.load(ROOT / "tests/fixtures/format1/ppo.pt")
+    saved["state"]["agent"]["obs_stats.var"][:] = 1e-12
+    torch.save(saved, "old.pt")
+    stats = main(ppo, "--evaluate", "old.pt")[0].obs_stats
+    assert stats(stats.mean + 1e-4).tolist() == pytest.approx([1] * 3, rel=0.01)
 
 
 @each([gail, gail_sac])
@@ -80,5 +78,3 @@ def test_only_fit_changes_a_discriminators_statistics(script):
     disc.stats = common.RunningMeanStd((2,))
     obs, actions = torch.randn(50, 1) * 3 + 7, torch.rand(50, 1)
     assert disc.encode(obs, actions)[:, 0].mean() > 5 and disc.stats.count == 0
-    rows = disc.rows(obs, actions)  # as in release 0.1, the first call fits
-    assert rows[:, 0].mean().abs() < 1e-5 and disc.rows(obs + 1, actions).equal(disc.encode(obs + 1, actions))

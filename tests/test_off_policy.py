@@ -54,8 +54,10 @@ def test_a_resume_restores_the_buffer_and_drops_a_killed_runs_rows(script, monke
     assert written[:, 0].tolist() == np.repeat(range(24), 2).tolist()
     Path("run/replay.bin").write_bytes(written.tobytes() + b"half a row")
     assert table(script, monkeypatch, "--resume", "run").tolist() == written[[*range(40, 48), *range(28, 40)]].tolist()
-    larger = table(script, monkeypatch, "--resume", "run", "--buffer-size", 99, "--total-timesteps", 64)
-    assert larger[:48].tolist() == written.tolist() and larger.numpy().tobytes() == Path("run/replay.bin").read_bytes()
+    larger = table(
+        script, monkeypatch, "--resume", "run", "--buffer-size", 99, "--total-timesteps", 64, "--run-dir", "new"
+    )
+    assert larger[:48].tolist() == written.tolist() and larger.numpy().tobytes() == Path("new/replay.bin").read_bytes()
 
 
 def test_a_checkpoint_holds_no_rows_and_writes_each_once(monkeypatch):
@@ -63,7 +65,7 @@ def test_a_checkpoint_holds_no_rows_and_writes_each_once(monkeypatch):
     size = Path("run/checkpoint.pt").stat().st_size
     Path("run/replay.bin").write_bytes(marked := np.full((32, 6), 0.5, np.float32).tobytes())
     monkeypatch.setattr(common, "CHECKPOINT_SECONDS", 0)
-    main(sac, "--resume", "run", "--total-timesteps", 320, "--buffer-size", 16)
+    main(sac, "--resume", "run", "--total-timesteps", 320)
     assert Path("run/replay.bin").read_bytes().startswith(marked) and Path("run/replay.bin").stat().st_size == 320 * 24
     assert Path("run/checkpoint.pt").stat().st_size < size + 200
 
@@ -95,7 +97,8 @@ def test_a_target_network_moves_a_share_of_the_way(script):
 
 def fixed_agent(script, monkeypatch):
     """Q is (2, 3) and its slow copy (5, 7) everywhere, α is 0.5, and log π is -2."""
-    agent, _, args = build(script, init_alpha=0.5, gamma=0.9)
+    agent, _, args = build(script, gamma=0.9)
+    agent.log_alpha.data.fill_(np.log(0.5))
     for critic, values in ((agent.critic, [2.0, 3]), (agent.critic_target, [5.0, 7])):
         critic[-1].weight.data.zero_()
         critic[-1].bias.data = torch.tensor(values).view(2, 1, 1)
@@ -130,7 +133,7 @@ def test_either_soft_script_starts_from_the_other(script):
     tuned, _ = train(other, **settings, critic_warmup=16)
     assert not weights(tuned.actor).equal(weights(source.actor))
     assert weights(tuned.obs_stats).equal(weights(source.obs_stats))
-    with refused("policy squashed there, planner here"):
+    with refused("policy squashed, not planner"):
         train(tdmpc2, **settings)
 
 
@@ -138,7 +141,7 @@ def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     discs, errors, update_discriminator = [], [], gail_sac.update_discriminator
 
     def check(agent, optimizers, batch, args, critic_only):
-        rows = discs[0].rows(batch.obs, batch.actions)
+        rows = discs[0].encode(batch.obs, batch.actions)
         endings = torch.cat([rows[:, :3], torch.tensor([0, 0, 10]).expand(len(rows), -1)], 1)
         errors.append(batch.rewards - discs[0](rows) - 9 * discs[0](endings) * batch.terminated)
         return {}
@@ -191,7 +194,9 @@ def test_only_the_kept_steps_of_thinned_episodes_are_replayed(monkeypatch):
 
 def test_demonstrations_with_no_known_outcome_leave_the_whole_batch_to_the_policy():
     yes = np.ones(1, bool)
-    demos = common.Demos(np.ones((1, 1), "f4"), np.ones((1, 1), "f4"), ~yes, np.array([1]), yes, None)
+    demos = common.Demos(
+        np.ones((1, 1), "f4"), np.ones((1, 1), "f4"), ~yes, np.array([1]), yes, None, np.ones((0, 1)), []
+    )
     agent, envs, args = build(gail_sac, **COUNTER)
     replay = gail_sac.Replay(9, 1, 1)
     replay.add(play(gail_sac, agent, envs, 1))

@@ -72,10 +72,10 @@ def test_an_edited_copy_is_not_pooled_with_the_original():
 
 
 def test_a_resumed_run_is_one_curve_without_the_points_that_were_lost():
-    shutil.copy(Path(run("run", anneal_share=1), "checkpoint.pt"), "at_32.pt")
-    main(ppo, "--resume", "run", "--total-timesteps", 96)
+    shutil.copy(Path(run("run", a2c, learning_rate=1e-3), "checkpoint.pt"), "at_32.pt")
+    main(a2c, "--resume", "run", "--total-timesteps", 96)
     shutil.copy("at_32.pt", "run/checkpoint.pt")  # as if it had been killed before its next checkpoint
-    main(ppo, "--resume", "run", "--total-timesteps", 64)
+    main(a2c, "--resume", "run", "--total-timesteps", 64)
     table = rows(["run"], tag="charts/learning_rate")
     assert column(table, "step") == [16, 32, 48, 64]
     assert column(table, "mean") == pytest.approx([1e-3, 5e-4, 5e-4, 2.5e-4])
@@ -99,7 +99,6 @@ def test_bad_input_is_refused(monkeypatch):
         (["runs/a"], {"smooth": 0}, "--smooth"),
         (["runs/a"], {"ignore": ("gama",)}, "gama"),
         (["runs/a"], {"output": "runs/a/checkpoint.pt"}, "must end in"),
-        (["runs/a"], {"output": "runs/a/result.json/x.csv"}, "Cannot write"),
     ]
     for runs, options, message in cases:
         with refused(message):

@@ -94,5 +94,5 @@ def test_an_unchanged_copy_needs_no_path():
 
 def test_a_batch_or_a_wrong_observation_is_refused():
     train(ppo, run_dir="run")
-    with refused("Got 8 observation values"):
+    with pytest.raises(ValueError, match="size 8"):
         load_policy("run")(np.zeros((2, 4)))

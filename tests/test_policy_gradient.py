@@ -10,7 +10,7 @@ import torch
 from torch import distributions
 
 import common
-from algos import a2c, bc_lstm, gail, gail_lstm, ppo, ppo_lstm
+from algos import a2c, bc_lstm, gail, gail_lstm, ppo, ppo_lstm, trpo
 from tests.helpers import ON_POLICY, build, curve, each, having, policy_on, prepared, toy, train, weights
 
 
@@ -92,7 +92,7 @@ def test_the_objective_is_clipped_only_where_that_is_worse(script):
 def test_target_kl_ends_the_passes(script):
     agent, batch, args = prepared(script, update_epochs=5, target_kl=1e-9)
     optimizer = torch.optim.Adam(agent.parameters(), 0.1)
-    script.update(agent, optimizer, batch, args)
+    script.update(agent, optimizer, batch, args, False)
     assert optimizer.state[agent.actor[-1].bias]["step"] <= args.num_minibatches
 
 
@@ -105,12 +105,13 @@ def test_a2c_takes_ppos_first_full_batch_gradient(actions):
     )
 
 
-def test_a2c_penalises_only_the_part_of_a_mean_that_is_out_of_bounds():
-    agent, batch, _ = prepared(a2c, **toy("Spaces", actions="box"))
+@pytest.mark.parametrize(("actions", "excess"), [("box", 2), ("unbounded", 0), ("half_bounded", 0)])
+def test_a2c_penalises_only_the_part_of_a_mean_that_is_out_of_bounds(actions, excess):
+    agent, batch, args = prepared(a2c, **toy("Spaces", actions=actions))
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data = torch.tensor([0.9, -3])
-    losses = [a2c.a2c_loss(agent, batch, a2c.Args(bound_coef=weight), False)[0].item() for weight in (0, 0.5)]
-    assert losses[1] - losses[0] == pytest.approx(0.5 * 2**2)
+    batch.advantages.zero_()
+    assert a2c.a2c_loss(agent, batch, args, False)[1]["policy_loss"].item() == pytest.approx(0.1 * excess**2)
 
 
 @pytest.mark.parametrize("scripts", [(ppo, gail), (ppo_lstm, gail_lstm)], ids=["feed-forward", "recurrent"])
@@ -119,7 +120,7 @@ def test_gail_updates_its_policy_as_ppo_does(scripts):
     agents = [copy.deepcopy(agent) for _ in scripts]
     for script, learner in zip(scripts, agents):
         torch.manual_seed(1)
-        script.update(learner, torch.optim.Adam(learner.parameters()), batch, args)
+        script.update(learner, torch.optim.Adam(learner.parameters()), batch, args, False)
     assert weights(agents[0]).equal(weights(agents[1])) and not weights(agents[0]).equal(weights(agent))
 
 
@@ -141,7 +142,7 @@ def test_the_entropy_bonus_rewards_a_wider_policy(script):
             chunk = script.Chunk(torch.ones(1, 1, 3), torch.ones(1, 1, 2), torch.ones(1, 1, dtype=bool))
             return script.cloning_loss(agent, chunk, torch.zeros(1, 16), given)[0]
         if hasattr(script, "surrogate"):
-            return -script.surrogate(policy_on(script, agent, batch), batch, given)
+            return -script.surrogate(*[agent] * (script is trpo), policy_on(script, agent, batch), batch, given)
         return (script.a2c_loss if script is a2c else script.ppo_loss)(agent, batch, given, False)[0]
 
     entropy = math.log(2 * math.pi * math.e)  # of two unit normals
@@ -156,11 +157,10 @@ def test_approx_kl_estimates_the_divergence_from_the_old_policy(script):
 
 
 @each(ON_POLICY)
-@pytest.mark.parametrize("standardised", [True, False])
-def test_advantages_are_standardised_and_the_critics_targets_are_not(script, standardised):
-    _, batch, _ = prepared(script, **toy("Spaces", actions="lopsided"), norm_adv=standardised)
+def test_advantages_are_standardised_and_the_critics_targets_are_not(script):
+    _, batch, _ = prepared(script, **toy("Spaces", actions="lopsided"))
     raw = (batch.returns - batch.values).numpy()
-    expected = (raw - raw.mean()) / raw.std() if standardised else raw
+    expected = (raw - raw.mean()) / raw.std()
     assert batch.advantages.numpy() == pytest.approx(expected, abs=1e-3) and raw.std() > 10
 
 
@@ -182,7 +182,7 @@ def test_the_critic_has_its_own_step_size_and_both_fall_in_the_second_half(scrip
 @each([ppo, gail])
 def test_the_policys_and_the_critics_gradients_are_clipped_apart(script):
     agent, batch, args = prepared(script, max_grad_norm=1e-3)
-    script.update(agent, script.make_optimizer(agent, args), batch, args)
+    script.update(agent, script.make_optimizer(agent), batch, args, False)
     for network in (agent.actor, agent.critic):
         length = torch.cat([param.grad.flatten() for param in network.parameters()]).norm()
         assert length.item() == pytest.approx(1e-3, rel=0.01)

@@ -1,5 +1,7 @@
 """The recipes of docs/recipes-imitation.md, taken from the page itself."""
 
+from types import SimpleNamespace
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -12,6 +14,8 @@ from algos import gail
 from benchmarks import scripted
 from benchmarks.patching import patched_module
 from tests.helpers import curve, flags, main, train, weights
+from tests.test_endings import all_rows
+from tests.test_imitation import rewards
 from tests.test_recipes import block, example, flags_of
 
 CELLS = 6
@@ -75,11 +79,12 @@ def test_airl_scores_a_step_and_an_ending_by_the_formula():
     script = changed("AIRL")
     args = script.Args(gamma=0.9, hidden_size=8, init_log_std=0)
     agent = script.Agent((2,), Box(-1, 1, (1,)), args)
-    disc = script.ShapedDiscriminator(2, args)
+    disc = script.ShapedDiscriminator(agent, 2, args)
     obs, next_obs = torch.randn(2, 2, 2)
     actions = torch.randn(2, 1)
     terminated = torch.tensor([False, True])
-    rewards = script.imitation_rewards(disc, disc.encode(agent, obs, actions, next_obs, terminated), terminated, args)
+    rows = disc.encode(torch.cat([obs, next_obs, terminated[:, None]], 1), actions)
+    found = rewards(script, disc, rows, terminated, args)
 
     def f(state, next_state):
         return (disc.g(state) + 0.9 * disc.h(next_state) - disc.h(state)).item()
@@ -89,20 +94,22 @@ def test_airl_scores_a_step_and_an_ending_by_the_formula():
     log_probs = Normal(agent.actor(obs), 1).log_prob(actions).flatten().tolist()
     ever_after = sum(0.9**t for t in range(1, 300)) * f(end, end)
     expected = [f(first, second) - log_probs[0], f(last, end) - log_probs[1] + ever_after]
-    assert rewards.tolist() == pytest.approx(expected, abs=1e-4)
+    assert found.tolist() == pytest.approx(expected, abs=1e-4)
 
 
 def test_airl_keeps_terminations_without_a_final_observation_but_no_such_truncation(monkeypatch):
     script = changed("AIRL")
     seen = []
     update = script.update_discriminator
-    monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or update(*given))
+    monkeypatch.setattr(
+        script, "update_discriminator", lambda *given: seen.append(all_rows(*given[2:4])) or update(*given)
+    )
     ends = {"terminations": [0, 1, 0, 0], "truncations": [0, 0, 0, 1]}
     np.savez("d.npz", observations=np.arange(16).reshape(4, 4) / 100, actions=[0, 1, 0, 1], **ends)
     train(script, demos="d.npz", absorbing_rows=1)
     first, second = seen
-    assert first[:, [4, 9]].tolist() == [[0, 0], [0, 10], [0, 0], [10, 10]]  # the flags of s and s'
-    assert not first[:, -1].equal(second[:, -1])  # log π follows the policy
+    assert first[:, [9, 11]].tolist() == [[0, 0], [10, 0], [0, 0], [0, 10]]  # the flags of s' and of an absorbing row
+    assert not first[:, -2].equal(second[:, -2])  # log π follows the policy
 
 
 def soft_optimal(rewards, gamma):
@@ -137,7 +144,7 @@ def bottleneck(**settings):
     """VAIL's script, settings and discriminator, and two sides that are easy to tell apart."""
     script = changed("VAIL")
     args = script.Args(hidden_size=16, code_size=4, gradient_penalty=0, disc_batch_size=64, **settings)
-    disc = script.Discriminator(2, MultiDiscrete([2]), args)
+    disc = script.Discriminator((2,), MultiDiscrete([2]), args)
     return script, args, disc, torch.randn(64, 5) + 1, torch.randn(64, 5) - 1
 
 
@@ -156,8 +163,11 @@ def test_vail_samples_its_code_for_the_loss_and_takes_the_mean_for_the_reward():
 
 @pytest.mark.parametrize("limit", [0.2, 1000])
 def test_vail_holds_the_information_to_its_limit_and_beta_at_zero_below_it(limit):
-    script, args, disc, expert, policy = bottleneck(max_information=limit, beta_learning_rate=0.05, disc_steps=400)
-    script.update_discriminator(disc, torch.optim.Adam(disc.parameters(), 1e-2), expert, policy, args)
+    script, args, disc, expert, policy = bottleneck(
+        max_information=limit, beta_learning_rate=0.05, disc_steps=400, disc_learning_rate=1e-2
+    )
+    sides = SimpleNamespace(draw_rows=lambda rows, count: script.draw(count, rows)[0])
+    script.update_discriminator(disc, torch.optim.Adam(disc.parameters()), sides, expert, policy, args)
     kl = disc.sample(torch.cat([expert, policy]))[1].mean().item()
     if limit == 1000:
         assert disc.beta == 0
@@ -171,9 +181,9 @@ def test_vail_resumes_with_its_beta():
     agent, _ = main(script, *flags(gail), "--run-dir=run", "--max-information=0", "--beta-learning-rate=1")
     beta = agent.discriminator.beta.item()
     assert beta > 0
-    agent, _ = main(script, "--resume=run", "--total-timesteps=64", "--beta-learning-rate=0")
+    agent, _ = main(script, "--resume=run", "--total-timesteps=64", "--beta-learning-rate=0", "--run-dir=more")
     assert agent.discriminator.beta.item() == beta
-    assert curve("run", "losses/beta")[-1] == (64, beta)
+    assert curve("more", "losses/beta")[-1] == (64, beta)
 
 
 @pytest.mark.parametrize("title", ON_GAIL)

@@ -1,7 +1,5 @@
 """Memory: what it carries, where it is cut, and the hand-over from cloning to reinforcement."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -45,12 +43,12 @@ def test_a_rollout_that_begins_mid_episode_replays_exactly(script, actions):
 @each([ppo_lstm, gail_lstm])
 def test_a_minibatch_holds_whole_envs_with_their_steps_in_order(script, monkeypatch):
     agent, envs, args = build(script, **toy("Counter", length=99), num_envs=4, num_steps=3, update_epochs=1)
-    for i, env in enumerate(envs.vector.envs):
+    for i, env in enumerate(envs.copies):
         env.unwrapped.t = 10 * i
     play(script, agent, envs, 1)
     batch, seen, loss = script.make_batch(agent, play(script, agent, envs, 3), args), [], script.ppo_loss
     monkeypatch.setattr(script, "ppo_loss", lambda *given: seen.append(given[1].obs) or loss(*given))
-    script.update(agent, torch.optim.Adam(agent.parameters()), batch, args)
+    script.update(agent, torch.optim.Adam(agent.parameters()), batch, args, False)
     assert sorted(torch.cat(seen).view(4, 3).tolist()) == [[1, 2, 3], [11, 12, 13], [21, 22, 23], [31, 32, 33]]
 
 
@@ -95,7 +93,7 @@ def test_the_control_has_no_memory(script, memory):
 def demos_of(lengths):
     obs = np.random.default_rng(0).normal(size=(sum(lengths), 4)).astype(np.float32)
     kept = np.ones(len(obs), bool)
-    return common.Demos(obs, (obs[:, :1] > 0).astype(np.int64), ~kept, np.cumsum(lengths), kept, None)
+    return common.Demos(obs, (obs[:, :1] > 0).astype(np.int64), ~kept, np.cumsum(lengths), kept, None, obs[:0], [])
 
 
 def test_padding_never_enters_the_cloning_loss():
@@ -139,7 +137,7 @@ def test_cloning_keeps_the_best_epoch():
     path = record()  # random actions, so the later epochs overfit
     agent, result = train(bc_lstm, demos=path, epochs=40, learning_rate=0.02, hidden_size=16, run_dir="run")
     _, envs, args = build(bc_lstm, demos=path)
-    demos = common.load_demos(args, envs.edge, Path(), "ppo")
+    demos = common.load_demos(args, envs.edge)
     losses = [loss for _, loss in curve("run", "losses/validation")]
     kept = bc_lstm.run_epoch(agent, None, demos, bc_lstm.split_episodes(4, args)[1], args, "cpu")
     assert kept <= min(losses) + 1e-6 < losses[-1]
@@ -159,10 +157,10 @@ def test_a_clone_is_handed_over_exactly_and_back(script, actions):
 @pytest.mark.parametrize(
     ("source", "settings", "reason"),
     [
-        (ppo, {}, "policy feed-forward there, recurrent here"),
-        (bc_lstm, {"hidden_size": 4}, "--hidden-size 4 there, 8 here"),
-        (ppo_lstm, {"num_layers": 2}, "--num-layers 2 there, 1 here"),
-        (ppo_lstm, {"env_id": "Acrobot-v1"}, r"observations \[6\] there, \[4\] here"),
+        (ppo, {}, "policy feed-forward, not recurrent"),
+        (bc_lstm, {"hidden_size": 4}, "--hidden-size 4, not 8"),
+        (ppo_lstm, {"num_layers": 2}, "--num-layers 2, not 1"),
+        (ppo_lstm, {"env_id": "Acrobot-v1"}, r"observations .*\[6\].*, not .*\[4\]"),
     ],
 )
 def test_a_policy_that_does_not_fit_is_refused(source, settings, reason):
@@ -193,7 +191,7 @@ def test_the_discriminator_remembers_within_an_episode_only(monkeypatch):
     for _ in range(2):
         reader, state, rows = gail_lstm.expert_rollouts(demos, args, "cpu"), torch.zeros(1, 16), []
         for steps in (next(reader), next(reader)):
-            drawn = gail_lstm.draw_rows(disc, steps, state, args)
+            drawn = gail_lstm.draw_rows(disc, gail_lstm.AbsorbingStates(disc, demos, args), steps, state, args)
             new, state = disc.read(steps, state)
             assert (drawn[:, None] - new).abs().amax(2).amin(1).max() < 1e-5  # it trains on what it rewards
             rows.append(new)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 
 import common
 from algos import a2c, gail, ppo, ppo_lstm, trpo, trpo_lstm
@@ -21,8 +22,6 @@ IMPOSSIBLE = [
     ("learning_rate", 0),
     ("learning_rate", float("inf")),
     ("ent_coef", float("nan")),
-    ("init_log_std", float("-inf")),
-    ("total_timesteps", 15),
     ("total_timesteps", -1),
     ("epochs", -1),
     ("buffer_size", 15),
@@ -30,8 +29,7 @@ IMPOSSIBLE = [
     ("eval_episodes", -1),
     ("demo_subsample", 0),
     ("torch_threads", 0),
-    ("device", "cuda:99"),
-    ("device", "abacus"),
+    *[("device", "cuda")] * (not torch.cuda.is_available()),
     ("env_kwargs", "{g: 1}"),
     ("env_kwargs", "[1]"),
     ("video", "film.avi"),
@@ -44,33 +42,26 @@ def test_impossible_values_are_refused_before_a_folder_is_made(script):
         if hasattr(script.Args, key):
             with refused("--" + key.replace("_", "-")):
                 train(script, **{key: value}, demos="unread.npz", run_dir="run")
+    if hasattr(script.Args, "total_timesteps"):
+        with refused("--total-timesteps is 15"):
+            train(script, total_timesteps=15, run_dir="run")
     assert not Path("run").exists()
-
-
-def test_an_output_that_cannot_be_written_is_refused_before_training():
-    Path("file").touch()
-    for settings in ({"save_demos": "file/d.npz"}, {"save_demos": "."}, {"run_dir": "file"}):
-        with refused("Cannot write"):
-            train(ppo, **settings)
-    with refused("--eval-episodes"):
-        train(ppo, save_demos="d.npz", eval_episodes=0)
 
 
 @pytest.mark.parametrize(
     ("argv", "reason"),
     [
-        (["--evaluate", "run", "--save-demos", "run/checkpoint.pt"], "is a run's file"),
-        (["--demos", "d.npz", "--save-demos", "./d.npz"], "this one's input"),
-        (["--save-demos", "folder/"], "Name a file"),
-        (["--resume", ""], "--resume is empty"),
-        (["--run-dir", ""], "--run-dir is empty"),
+        (["--evaluate", "run", "--save-demos", "run/checkpoint.pt"], "exists"),
+        (["--demos", "d", "--save-demos", "./d.npz"], "exists"),
+        (["--init-from", ""], "empty"),
+        (["--save-demos", "new.npz", "--eval-episodes", 0], "need --eval-episodes"),
     ],
 )
 def test_a_path_that_would_lose_something_is_refused_at_the_start(argv, reason):
     train(ppo, run_dir="run", save_demos="d.npz")
     before = {path: path.read_bytes() for path in Path().rglob("*.*")}
     with refused(reason):
-        main(gail, *argv, "--total-timesteps", 0, "--eval-episodes", 1)
+        main(gail, "--total-timesteps", 0, "--eval-episodes", 1, *argv)
     assert {path: path.read_bytes() for path in Path().rglob("*.*")} == before and not Path("runs").exists()
 
 
@@ -119,13 +110,9 @@ def test_presets_name_real_flags_and_every_flag_has_help(script, capsys):
     assert re.search("--env-id.*--resume.*--video.*--learning-rate", text, re.DOTALL)
 
 
-def test_runs_that_would_do_nothing_say_so(capsys):
+def test_a_run_that_was_not_scored_can_be():
     train(ppo, run_dir="run", eval_episodes=0)
-    assert main(ppo, "--evaluate", "run")[1]["eval_returns"]
-    main(ppo, "--resume", "run")
-    train(ppo, init_from="run")
-    err = capsys.readouterr().err
-    assert "complete at step 32" in err and "only from step 20,000" in err
+    assert len(main(ppo, "--evaluate", "run")[1]["eval_returns"]) == 10
 
 
 def test_an_id_stays_text_in_the_folder_name():

@@ -19,7 +19,7 @@ args = common.RunArgs(env_id, '{"obs_width": 32, "obs_height": 24}')
 actions = np.random.default_rng(0).integers(3, size=(120, 4, 1))
 envs = common.Envs(args, 4)
 together = [envs.obs] + [(envs.step(a), envs.obs)[1] for a in actions]
-envs.vector.close()
+envs.close()
 for i, seed in enumerate(np.random.SeedSequence([args.seed, 0, 0]).generate_state(4).tolist()):
     env = common.make_env(common.RunArgs("miniworld:MiniWorld-MazeS2-v0", args.env_kwargs))
     solo = [env.reset(seed=seed)[0]]
@@ -64,7 +64,7 @@ def test_a_scripted_expert_always_reaches_the_goal_and_a_random_policy_often_end
     assert data["rewards"][data["terminations"]].tolist() == [1] * 100
     env = common.make_env(common.RunArgs(scripted.EXPERTS[expert][0]))
     env.env.action_space.seed(0)
-    lasts = [list(common.play_episode(lambda _: env.sent.sample(), env, seed, 100))[-1] for seed in range(100)]
+    lasts = [list(common.play_episode(lambda _: env.action_space.sample(), env, seed, 100))[-1] for seed in range(100)]
     assert sum(step.terminated and step.reward < 1 for step in lasts) > 5
 
 

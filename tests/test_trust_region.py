@@ -40,9 +40,10 @@ def test_conjugate_gradient_equals_a_dense_solve(script):
 @pytest.mark.parametrize("fisher", ["matrix", "kl"])
 @pytest.mark.parametrize("actions", ["box", "multi"])
 @pytest.mark.parametrize("max_kl", [0.01, 2.0])
-def test_an_accepted_step_is_within_the_bound_and_no_worse(script, fisher, actions, max_kl):
+def test_an_accepted_step_is_within_the_bound_and_no_worse(script, fisher, actions, max_kl, monkeypatch):
     agent, batch, args = prepared(script, **toy("Spaces", actions=actions), fisher=fisher, num_steps=32)
-    args.ent_coef = args.bound_coef = 0
+    args.ent_coef = 0
+    monkeypatch.setattr(trpo, "BOUND_COEF", 0)
     old, critic = script.frozen(policy_on(script, agent, batch)), weights(agent.critic)
     stats = script.update_policy(agent, batch, args, max_kl)
     new = policy_on(script, agent, batch)
@@ -55,7 +56,8 @@ def test_an_accepted_step_is_within_the_bound_and_no_worse(script, fisher, actio
 
 @pytest.mark.parametrize("fault", ["too far", "worse", "zero advantages", "negative curvature"])
 def test_without_a_good_step_the_weights_stay_exactly(script, fault, monkeypatch):
-    agent, batch, args = prepared(script, **toy("Spaces", actions="box"), max_backtracks=3, cg_damping=0, ent_coef=0)
+    agent, batch, args = prepared(script, **toy("Spaces", actions="box"), cg_damping=0, ent_coef=0)
+    monkeypatch.setattr(script, "MAX_BACKTRACKS", 3)
     solve = script.conjugate_gradient
     if fault == "too far":  # the curvature is underrated, so every candidate overshoots the KL
         monkeypatch.setattr(script, "fisher_by_matrix", lambda *_: lambda v: 1e-3 * v)
@@ -82,22 +84,26 @@ def test_fitting_the_critic_leaves_the_policy(script):
 def test_the_first_step_tried_reaches_the_edge_of_the_trust_region(script, fisher):
     agent, batch, args = prepared(script, **toy("Spaces", actions="box"), fisher=fisher, num_steps=64, cg_damping=1e-3)
     stats = script.update_policy(agent, batch, args, 1e-4)
-    shrunk = args.backtrack_coef ** (2 * stats["losses/backtracks"])  # the KL is quadratic in so small a step
+    shrunk = script.BACKTRACK_COEF ** (2 * stats["losses/backtracks"])  # the KL is quadratic in so small a step
     assert stats["losses/kl"] == pytest.approx(1e-4 * shrunk, rel=0.3)
 
 
 def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised_and_a_step_shrinks_it(script):
-    agent, batch, args = prepared(script, **toy("Spaces", actions="box"), ent_coef=0, bound_coef=0.5)
-    agent.actor[-1].weight.data.zero_()
-    agent.actor[-1].bias.data = torch.tensor([0.9, -3])
-    batch.advantages.zero_()
-    assert script.surrogate(policy_on(script, agent, batch), batch, args).item() == pytest.approx(-0.5 * 2**2)
-    script.update_policy(agent, batch, args, 0.01)
-    inside, outside = policy_on(script, agent, batch).mean.mean(0).tolist()
+    if script is not trpo:
+        pytest.skip("only trpo.py has this penalty")
+    for actions, excess in [("unbounded", 0), ("box", 2)]:
+        agent, batch, args = prepared(trpo, **toy("Spaces", actions=actions), ent_coef=0)
+        agent.actor[-1].weight.data.zero_()
+        agent.actor[-1].bias.data = torch.tensor([0.9, -3])
+        batch.advantages.zero_()
+        assert trpo.surrogate(agent, agent.policy(batch.obs), batch, args).item() == pytest.approx(-0.1 * excess**2)
+    trpo.update_policy(agent, batch, args, 0.01)
+    inside, outside = agent.policy(batch.obs).mean.mean(0).tolist()
     assert inside == pytest.approx(0.9) and outside > -2.99
 
 
-def test_the_trust_region_and_the_critics_step_size_fall_in_the_last_share_of_the_run(script):
-    args = script.Args(total_timesteps=100, learning_rate=0.7, max_kl=0.1, anneal_share=0.4)
+def test_the_trust_region_and_the_critics_step_size_fall_in_the_last_share_of_the_run(script, monkeypatch):
+    args = script.Args(total_timesteps=100, learning_rate=0.7, max_kl=0.1)
+    monkeypatch.setattr(script, "ANNEAL_SHARE", 0.4)
     for step, share in {0: 1, 60: 1, 70: 0.75, 90: 0.25}.items():
         assert script.schedule(step, args, pretrained=False) == pytest.approx((0.7 * share, 0.1 * share, False))
