@@ -19,6 +19,8 @@ CILO = "--env-id Hopper-v4 --demos @cilo_Hopper-v3"
 TEN = tuple(range(1, 11))
 THINNED = "--num-demos 4 --demo-subsample 20"
 PILLAR = f"{TASK}Pillar-v0 --demos @steer"
+DETOUR = f"{TASK}Detour-v0 --demos @detour"
+PUSH_T = f"{TASK}PushT-v0 --demos @pusht"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
 FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
 PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42}}' --total-timesteps 1500000 --hidden-size 128"""
@@ -112,6 +114,15 @@ EXPERIMENTS = {
     "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),
     **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
     "atari-pong": Experiment(f"ppo {PONG}", episodes=50, seeds=(1,)),
+    "clone-hopper": Experiment(f"bc {HOPPER}", "normalised", episodes=50),
+    "clone-hopper-flow": Experiment(f"bc_flow {HOPPER}", "normalised", episodes=50),
+    "clone-detour": Experiment(f"bc {DETOUR}", "success"),
+    "clone-detour-flow": Experiment(f"bc_flow {DETOUR}", "success"),
+    "clone-pusht": Experiment(f"bc {PUSH_T}"),
+    "clone-pusht-lstm": Experiment(f"bc_lstm {PUSH_T}"),
+    "clone-pusht-flow": Experiment(f"bc_flow {PUSH_T}"),
+    "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
+    "clone-blink": Experiment(f"bc_lstm {TASK}Blink-v0 --demos @park", "success"),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
     "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
     "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),

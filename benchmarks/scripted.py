@@ -5,8 +5,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import gymnasium as gym
 import numpy as np
+
+import common
 
 TASK = "benchmarks.tasks:"
 
@@ -46,6 +47,43 @@ def land(obs: np.ndarray) -> int:
     return heuristic(LunarLander(), obs)
 
 
+class Detourer:
+    """Detour: head for the disc, swerve round it late, on a side that a coin picks, and come back to the middle."""
+
+    def reset(self) -> None:
+        self.side = np.random.choice([-1, 1])
+
+    def __call__(self, position: np.ndarray) -> np.ndarray:
+        x, y = position
+        if x < -0.66:
+            return np.array([1, 0], np.float32)
+        wanted = 0.55 * self.side if x < 0.25 else 0
+        return np.array([1, np.clip(10 * (wanted - y), -1, 1)], np.float32)
+
+
+class Turner:
+    """TMaze: walk to the junction, and turn the way that the cue said."""
+
+    def __call__(self, obs: np.ndarray) -> int:
+        if obs[0]:
+            self.turn = 3 if obs[0] > 0 else 2
+        return self.turn if obs[2] else 0
+
+
+class Parker:
+    """Blink: steer to the remembered goal, and brake by the change of position."""
+
+    def reset(self) -> None:
+        self.last: np.ndarray | None = None
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        if obs[4]:
+            self.goal = obs[2:4].copy()
+        velocity = 0 if self.last is None else obs[:2] - self.last
+        self.last = obs[:2].copy()
+        return np.clip(self.goal - obs[:2] - 4 * velocity, -1, 1)
+
+
 EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "swing": ("MountainCar-v0", lambda obs: 2 * int(obs[1] >= 0)),  # pushes the way it is moving
     "fall": ("CartPole-v1", lambda obs: 0),  # always pushes left
@@ -55,22 +93,20 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "roll": (f"{TASK}PointMaze-v0", roll),
     "land": ("LunarLander-v3", land),
     "fetch": (f"{TASK}Fetch-v0", fetch),
+    "detour": (f"{TASK}Detour-v0", Detourer()),
+    "turn": (f"{TASK}TMaze-v0", Turner()),
+    "park": (f"{TASK}Blink-v0", Parker()),
 }
-EPISODES = {"steer": 25, "roll": 25, "fetch": 100}  # the others play 10
+EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10
 
 
 def record(name: str, path: str | Path, episodes: int | None = None) -> None:
     env_id, policy = EXPERTS[name]
-    env, rows = gym.make(env_id), []
-    for seed in range(episodes or EPISODES.get(name, 10)):
-        obs, ended = env.reset(seed=seed)[0], False
-        while not ended:
-            action = policy(obs)
-            next_obs, reward, terminated, truncated, _ = env.step(action)
-            rows.append((obs, action, reward, terminated, truncated))
-            obs, ended = next_obs, terminated or truncated
-    columns: Any = dict(zip(("observations", "actions", "rewards", "terminations", "truncations"), zip(*rows)))
-    np.savez(path, **columns)
+    seeds = range(episodes or EPISODES.get(name, 10))
+    with common.borrow_rng(), common.make_env(common.RunArgs(env_id)) as env:
+        np.random.seed(0)  # for an expert that tosses a coin
+        steps = [step for seed in seeds for step in common.play_episode(policy, env, seed, 10_000)]
+    common.write_steps(str(path), steps, env_id)
 
 
 if __name__ == "__main__":

@@ -111,7 +111,8 @@ def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     result = json.loads((folder / "result.json").read_text("utf-8"))
     returns = np.array(result["eval_returns"])
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}
-    record |= {"return": returns.mean(), "success": (returns > 0).mean(), "length": np.mean(result["eval_lengths"])}
+    success = np.mean(result.get("eval_successes", returns > 0))
+    record |= {"return": returns.mean(), "success": success, "length": np.mean(result["eval_lengths"])}
     record["resumed"] = len(list(folder.glob("events.*"))) > 1  # then its seed alone does not repeat it
     return record | {"seconds": round(result["seconds"]), "curve": learning_curve(folder)}
 

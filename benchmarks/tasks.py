@@ -266,18 +266,113 @@ class LatePay(gym.Env):
         return np.array([self.t == self.length - 1], np.float32), float((1 + action) * is_last), is_last, False, {}
 
 
+class Detour(gym.Env):
+    """A point must get round a disc to a goal behind it. Touching the goal ends with 1, and the disc with 0.
+
+    An observation is the point's position, and an action its velocity. The disc is at the origin.
+    """
+
+    observation_space = Box(-np.inf, np.inf, (2,))
+    action_space = Box(-1, 1, (2,))
+    RADIUS = 0.4
+    GOAL = np.array([1.0, 0.0])
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform((-1.1, -0.02), (-0.9, 0.02))
+        return self.position.astype(np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.position = self.position + 0.05 * action
+        crashed = bool(np.linalg.norm(self.position) < self.RADIUS)
+        arrived = bool(np.linalg.norm(self.position - self.GOAL) < 0.1)
+        return self.position.astype(np.float32), float(arrived), arrived or crashed, False, {"is_success": arrived}
+
+
+class TMaze(gym.Env):
+    """A cue at the first step says which way to turn, 15 to 24 cells on. The actions are on, back, left and right."""
+
+    observation_space = Box(-1, 1, (3,))
+    action_space = Discrete(4)
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.cell = 0
+        self.junction = self.np_random.integers(15, 25)
+        self.cue = self.np_random.choice([-1, 1])
+        return np.array([self.cue, 0, 0], np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        if self.cell == self.junction and action >= 2:
+            right = bool((action == 3) == (self.cue == 1))
+            return np.zeros(3, np.float32), float(right), True, False, {"is_success": right}
+        self.cell = int(np.clip(self.cell + (action == 0) - (action == 1), 0, self.junction))
+        return np.array([0, self.cell < self.junction, self.cell == self.junction], np.float32), 0.0, False, False, {}
+
+
+class Blink(gym.Env):
+    """A point must park at a goal that it sees for three steps only. It never sees its velocity."""
+
+    observation_space = Box(-np.inf, np.inf, (5,))
+    action_space = Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.t = 0
+        self.position = self.np_random.uniform(-1, 1, 2)
+        self.goal = self.np_random.uniform(-1, 1, 2)
+        self.velocity = np.zeros(2)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.t += 1
+        self.velocity = 0.8 * self.velocity + 0.04 * action
+        self.position = self.position + self.velocity
+        parked = bool(np.linalg.norm(self.position - self.goal) < 0.15 and np.linalg.norm(self.velocity) < 0.05)
+        return self.observe(), -1.0, parked, False, {"is_success": parked}
+
+    def observe(self) -> np.ndarray:
+        shown = self.t < 3
+        return np.array([*self.position, *(self.goal * shown), shown], np.float32)
+
+
+class BestReward(gym.Wrapper):
+    """gym-pusht's Push-T, in which an episode's return is its highest reward, as Chi et al. 2023 score it."""
+
+    def __init__(self, **kwargs: Any) -> None:
+        try:
+            importlib.import_module("gym_pusht")
+        except ModuleNotFoundError as error:  # its own requirements clash with our pygame-ce and headless OpenCV
+            raise ImportError(f'{error}. Run: pip install ".[pusht]" && pip install --no-deps gym-pusht') from None
+        super().__init__(gym.make("gym_pusht/PushT-v0", **kwargs).unwrapped)
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.best = 0.0
+        return self.env.reset(**kwargs)
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        gain = max(float(reward) - self.best, 0)
+        self.best += gain
+        return obs, gain, terminated, truncated, info
+
+
 def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> None:
     gym.register(name, lambda **given: make(**given), max_episode_steps=limit, kwargs=kwargs)
 
 
 register("Atari-v0", atari, 27_000, game="Pong")  # 108,000 frames, or half an hour of play
+register("Blink-v0", Blink, 60)
 register("CashOut-v0", CashOut, 2)
+register("Detour-v0", Detour, 100)
 register("Dot-v0", Dot)
 register("Fetch-v0", Fetch, 40)
 register("LatePay-v0", LatePay)
 register("Pillar-v0", Pillar, 100)
 register("PointMaze-v0", point_maze, 300)
+register("PushT-v0", BestReward, 300)
 register("Recall-v0", Recall)
+register("TMaze-v0", TMaze, 50)
 register("FrozenLakeNoSlip-v1", lambda: gym.make("FrozenLake-v1", is_slippery=False).unwrapped, 100)
 register("CartPoleNoVelocity-v1", without_velocity, 500, base="CartPole-v1", keep=[0, 2])
 register("PendulumNoVelocity-v1", without_velocity, 200, base="Pendulum-v1", keep=[0, 1])

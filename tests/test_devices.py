@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import common
-from algos import bc_lstm, gail, gail_sac, ppo, sac
-from tests.helpers import OFF_POLICY, ROOT, SCRIPTS, each, main, record, toy, train, weights
+from algos import bc_flow, gail, gail_sac, ppo, sac
+from tests.helpers import OFF_POLICY, ROOT, SCRIPTS, each, main, record, total, toy, train, weights
 from tools.policy import load_policy
 
 SIMULATED = "SIMULATED_DEVICE" in os.environ
@@ -35,15 +35,14 @@ def test_this_file_passes_on_the_simulated_device():
 @pytest.mark.parametrize(("obs", "actions"), [("float64", "unbounded"), ("channels_last", "multi")])
 def test_every_path(script, obs, actions):
     env = toy("Spaces", obs="nested" if script is gail and obs == "channels_last" else obs, actions=actions)
-    if script in OFF_POLICY:
+    if script in [*OFF_POLICY, bc_flow]:
         env = toy("Spaces", obs="nested" if obs == "channels_last" else obs, actions="lopsided")
     agent, result = train(script, **env, device=DEVICE, run_dir="run", bc_steps=1, critic_warmup=16, causal_entropy=0.1)
     assert next(agent.parameters()).device.type == DEVICE
     moved, _ = main(script, "--evaluate", "run", "--device", "cpu")
     assert weights(moved, True).equal(weights(agent, True))
     for rounds, device in ((3, "cpu"), (4, DEVICE)):
-        total = ["--epochs", rounds] if script is bc_lstm else ["--total-timesteps", 16 * rounds]
-        _, resumed = main(script, "--resume", "run", "--device", device, *total)
+        _, resumed = main(script, "--resume", "run", "--device", device, *total(script, rounds))
     assert resumed["steps"] == 2 * result["steps"]
     main(script, "--evaluate", "run", "--device", DEVICE, "--eval-sample", "--save-demos", "d.npz")
     assert load_policy("run", device=DEVICE).device.type == DEVICE

@@ -51,7 +51,7 @@ def test_names_flags_and_links_exist(page):
         defined = page.name in ("questions.md", "reading.md")
         assert re.search(rf"(def|class) {name}\b", code) if defined else "_" not in name or name in code, name
     for flag in re.findall(r"[` ]--(?:no-)?([a-z][a-z-]+)", text):
-        assert flag in ("help", "slow", "logdir") or f"{flag.replace('-', '_')}: " in code, flag
+        assert flag in ("help", "slow", "logdir", "deps") or f"{flag.replace('-', '_')}: " in code, flag
     for file, anchor in re.findall(r"\]\(([\w./-]+)#?([\w-]*)\)", text):
         target = page.parent / file
         assert target.exists(), file
@@ -121,6 +121,7 @@ def test_commands_run(page, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("my_envs.py").write_text(MY_ENVS)
     np.savez("theirs.npz", obs=np.zeros((3, 4)), acts=[0, 1, 0], dones=[0, 0, 1])
+    Path("log.csv").write_text("tick,x,v,angle,spin,push\n0,0,0,0,0,1\n1,0,0,0,0,0\n")
     monkeypatch.delitem(sys.modules, "my_envs", raising=False)
     for line in "".join(re.findall(r"```sh\n(.*?)```", page.read_text("utf-8"), re.DOTALL)).splitlines():
         program, *argv = shlex.split(line)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import common
-from algos import bc_lstm, ppo, ppo_lstm, sac, tdmpc2
-from tests.helpers import ROOT, SCRIPTS, each, name, refused, shell, toy, train
+from algos import bc_flow, bc_lstm, ppo, ppo_lstm, sac, tdmpc2
+from tests.helpers import RELEASED, ROOT, each, name, refused, shell, toy, train
 from tools import export
 from tools.policy import _import_script, load_policy
 
@@ -102,6 +102,7 @@ def test_every_kind_of_space(obs, actions):
         (ppo_lstm, toy("Spaces", obs="channels_last", actions="box")),
         (ppo_lstm, toy("Spaces", actions="box") | {"memory": False}),
         (bc_lstm, toy("Spaces", obs="nested", actions="lopsided") | {"num_layers": 2}),
+        (bc_flow, toy("Spaces", actions="lopsided") | {"action_steps": 2}),
     ],
 )
 def test_a_recurrent_policy_takes_and_returns_its_state(script, settings):
@@ -140,7 +141,7 @@ def test_a_planner_gives_its_prior_and_says_so(capsys):
 
 
 @slow
-@each(SCRIPTS)
+@each(RELEASED)
 def test_checkpoints_of_the_first_release(script):
     run = ROOT / f"tests/fixtures/format1/{name(script)}.pt"
     export.export(run, "policy.onnx")

@@ -13,9 +13,23 @@ import torch
 
 import common
 from algos import gail, ppo
-from tests.helpers import IMITATORS, OFF_POLICY, SCRIPTS, curve, each, flags, main, record, refused, shell, toy, train
+from tests.helpers import (
+    IMITATORS,
+    OFF_POLICY,
+    SCRIPTS,
+    curve,
+    each,
+    flags,
+    main,
+    record,
+    refused,
+    shell,
+    total,
+    toy,
+    train,
+)
 from tests.simulators import simulator
-from tests.test_runs import contents, stop_after, total
+from tests.test_runs import contents, stop_after
 from tools import record as recorder
 from tools.plot import plot
 

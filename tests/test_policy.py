@@ -11,7 +11,7 @@ import torch
 
 import common
 from algos import ppo, ppo_lstm, tdmpc2
-from tests.helpers import ROOT, SCRIPTS, each, edited, flags, main, name, refused, toy, train
+from tests.helpers import RELEASED, ROOT, SCRIPTS, each, edited, flags, main, name, refused, toy, train
 from tools.policy import load_policy
 
 
@@ -44,7 +44,7 @@ def test_images_and_discrete_actions():
     assert own_loop(load_policy(Path("run/checkpoint.pt")), result["args"]) == result["eval_returns"]
 
 
-@each(SCRIPTS)
+@each(RELEASED)
 def test_checkpoints_of_release_0_1(script):
     folder = ROOT / "tests/fixtures/format1"
     run = folder / f"{name(script)}.pt"

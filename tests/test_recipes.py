@@ -17,7 +17,6 @@ import pytest
 import torch
 from gymnasium.envs.toy_text import TaxiEnv
 
-import common
 from algos import ppo
 from benchmarks import scripted
 from benchmarks.ablations import ABLATIONS

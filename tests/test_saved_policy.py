@@ -95,7 +95,7 @@ def test_a_copy_is_loaded_with_the_common_py_beside_it():
 
 @each(ANY_SPACE)
 def test_init_from_keeps_sigma_unless_a_flag_sets_it(script):
-    settings = toy("Spaces", actions="box") | {"total_timesteps": 0, "epochs": 0}
+    settings = toy("Spaces", actions="box") | {"total_timesteps": 0, "epochs": 0, "updates": 0}
     train(script, **settings, init_log_std=-1.5, run_dir="run")
     presets = {"Spaces": {"init_log_std": 1.0}}  # which is for a new policy
     for given, expected in [({}, -1.5), ({"init_log_std": -2}, -2), ({"init_log_std": -0.5}, -0.5)]:

@@ -19,6 +19,7 @@ import numpy as np
 
 from .. import notice, require
 from . import containers, episodes, roles, stacks
+from .one_hot import OneHot as OneHot
 
 _SAME_PHYSICS = [{"CartPole-v0", "CartPole-v1"}, {"Hopper-v4", "Hopper-v5"}, {"HalfCheetah-v4", "HalfCheetah-v5"}]
 _INSTALLED = __package__ == "plainrl.extras.demos"

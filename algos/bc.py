@@ -1,0 +1,209 @@
+"""Behaviour cloning (Pomerleau 1989): supervised learning of the expert's actions.
+
+Draw steps from the demonstrations, and make the expert's action in each more likely. The env is used only to score
+the result. For continuous actions this is a regression, so where the expert does several things in one state, the
+policy does their mean. bc_flow.py does one of them.
+
+    loss = -log π(a|s)                              (s, a) is one of the expert's steps
+
+Departures from plain maximum likelihood. Observations are standardised by the expert's statistics. The σ of
+continuous actions is not learned, so that a script which goes on from this one has noise to explore with. The step
+size falls to zero, so that the policy settles.
+
+    python algos/bc.py --env-id Hopper-v4
+    python algos/ppo.py --init-from RUN
+"""
+
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box, MultiDiscrete
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+# common.py is beside this file (a copied pair), one folder up (a clone), or else in the installed package.
+_nearby = [folder for folder in Path(__file__).resolve().parents[:2] if (folder / "common.py").is_file()]
+if _nearby and __package__ != "plainrl.algos":
+    sys.path.insert(0, str(_nearby[0]))
+    import common
+else:
+    from plainrl import common  # type: ignore[no-redef]
+
+LEAST_UPDATES = 5_000  # by default, however small the file
+UPDATES_PER_ROOT = 50  # and this many times the square root of its steps, for a larger one
+
+
+@dataclass
+class Args(common.DemoArgs):
+    updates: common.Whole | None = None  # gradient steps; by default, more for a larger file
+    batch_size: common.Count = 256  # B, the expert's steps in each
+    learning_rate: common.Positive = 1e-2  # Adam's first step size
+    hidden_size: common.Count = 64  # units in each hidden layer
+    init_log_std: float | None = None  # log σ of continuous actions at first, if not -0.5 or the --init-from run's
+
+
+class Gaussian(NamedTuple):
+    """π(·|s) for continuous actions: A independent normal distributions."""
+
+    mean: Tensor  # [B, A]
+    log_std: Tensor  # [A]
+
+    def sample(self) -> Tensor:  # [B, A]
+        return self.mean + self.log_std.exp() * torch.randn_like(self.mean)
+
+    def mode(self) -> Tensor:  # [B, A]
+        return self.mean
+
+    def log_prob(self, actions: Tensor) -> Tensor:  # [B]
+        z = (actions - self.mean) / self.log_std.exp()
+        return (-z.square() / 2 - (self.log_std + math.log(2 * math.pi) / 2)).sum(-1)
+
+    def entropy(self) -> Tensor:  # [B]
+        return (self.log_std + math.log(2 * math.pi * math.e) / 2).sum().expand(len(self.mean))
+
+
+class Categorical(NamedTuple):
+    """π(·|s) for discrete actions: A independent choices, each among K options."""
+
+    log_p: Tensor  # [B, A, K]
+
+    def sample(self) -> Tensor:  # [B, A]
+        gumbel = -(-torch.rand_like(self.log_p).log()).log()  # with this noise, the argmax is a sample
+        return (self.log_p + gumbel).argmax(-1)
+
+    def mode(self) -> Tensor:  # [B, A]
+        return self.log_p.argmax(-1)
+
+    def log_prob(self, actions: Tensor) -> Tensor:  # [B]
+        return self.log_p.gather(-1, actions[..., None]).sum((-2, -1))
+
+    def entropy(self) -> Tensor:  # [B]
+        return -(self.log_p.exp() * self.log_p).sum((-2, -1))
+
+
+def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
+    layer = nn.Linear(inputs, outputs)
+    nn.init.orthogonal_(layer.weight, gain)
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def make_encoder(obs_shape: tuple[int, ...], width: int) -> nn.Sequential:
+    """A vector [B, D] or an image [B, C, H, W] to features [B, width]."""
+    layers = nn.Sequential()
+    size = obs_shape[0]
+    if len(obs_shape) == 3:
+        for inputs, outputs in ((obs_shape[0], 16), (16, 32), (32, 32)):  # each halves H and W
+            layers.extend([nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), nn.ReLU()])
+        layers.append(nn.Flatten())
+        size = layers(torch.zeros(1, *obs_shape)).shape[1]
+    return layers.append(linear(size, width))
+
+
+def make_network(obs_shape: tuple[int, ...], width: int, outputs: int, gain: float) -> nn.Sequential:
+    head = [nn.Tanh(), linear(width, width), nn.Tanh(), linear(width, outputs, gain)]
+    return make_encoder(obs_shape, width).extend(head)
+
+
+# The agent is that of ppo.py, so that it can go on from this script's run. Cloning leaves the critic untrained.
+class Agent(nn.Module):
+    """The policy π(a|s) and the critic V(s): two networks that share only the observation statistics."""
+
+    def __init__(self, obs_shape: tuple[int, ...], actions: Box | MultiDiscrete, args: Args) -> None:
+        super().__init__()
+        self.layout = {"policy": "feed-forward", "--hidden-size": args.hidden_size}  # a loaded run must match
+        self.obs_stats = common.RunningMeanStd(obs_shape if len(obs_shape) == 1 else ())  # pixels share one
+        self.discrete = isinstance(actions, MultiDiscrete)
+        if isinstance(actions, MultiDiscrete):  # a choice with fewer than K options never takes the rest
+            exists = torch.arange(actions.nvec.max()) < torch.as_tensor(actions.nvec)[:, None]  # [A, K]
+            self.logit_mask = nn.Buffer(torch.where(exists, 0.0, -1e9))
+            outputs = exists.numel()
+        else:
+            outputs = actions.shape[0]
+            log_std = -0.5 if args.init_log_std is None else float(args.init_log_std)
+            self.log_std = nn.Parameter(torch.full((outputs,), log_std))
+            self.bounds = nn.Buffer(torch.tensor(np.stack([actions.low, actions.high])), persistent=False)  # [2, A]
+        # The small last layer starts the policy with no preference, whatever it observes.
+        self.actor = make_network(obs_shape, args.hidden_size, outputs, gain=0.01)
+        self.critic = make_network(obs_shape, args.hidden_size, 1, gain=1.0)
+
+    def policy(self, obs: Tensor) -> Gaussian | Categorical:
+        out = self.actor(self.obs_stats(obs))
+        if self.discrete:
+            logits = out.view(-1, *self.logit_mask.shape) + self.logit_mask  # [B, A, K]
+            return Categorical(logits.log_softmax(-1))
+        return Gaussian(out, self.log_std)
+
+    def value(self, obs: Tensor) -> Tensor:  # [B]
+        return self.critic(self.obs_stats(obs)).squeeze(-1)
+
+    @torch.no_grad()
+    def act(self, obs: Tensor, state: None = None, sample: bool = False) -> tuple[Tensor, None]:
+        """Actions [B, A], and the policy's memory, of which this one has none."""
+        pi = self.policy(obs)
+        actions = pi.sample() if sample else pi.mode()
+        return actions, state
+
+
+def update(agent: Agent, optimizer: Optimizer, obs: Tensor, actions: Tensor) -> Tensor:
+    loss = -agent.policy(obs).log_prob(actions).mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+    return loss.detach()
+
+
+def count_updates(steps: int, args: Args) -> int:
+    """For a file of this many steps."""
+    enough = max(LEAST_UPDATES, round(UPDATES_PER_ROOT * math.isqrt(steps), -2))
+    return enough if args.updates is None else args.updates
+
+
+def train(args: Args) -> tuple[Agent, dict[str, Any]]:
+    device = common.setup(args)
+    with common.Envs(args, 1) as envs:
+        agent = Agent(envs.obs_shape, envs.actions, args).to(device)
+        optimizer = torch.optim.Adam(agent.actor.parameters(), fused=True)
+        checkpoint = common.Checkpoint("bc", args, envs, agent=agent, optimizer=optimizer)
+        if args.evaluate:  # needs no demonstrations
+            checkpoint.load()
+            return agent, common.report(checkpoint)
+
+        checkpoint.demos = demos = common.load_demos(args, envs.edge, need_ends=False)
+        if args.resume:
+            checkpoint.load()
+        elif args.init_from:  # a critic belongs to the policy that it was trained on
+            checkpoint.load_policy(agent.critic)
+        else:
+            for obs, _ in demos.pieces(device):
+                agent.obs_stats.update(obs)
+
+        kept = np.flatnonzero(demos.kept)  # the steps that --demo-subsample leaves
+        total = count_updates(len(kept), args)
+        updates_per_round = math.gcd(total, 100)
+        with common.Run(checkpoint, total, updates_per_round) as run:
+            for step in run.rounds():
+                lr = args.learning_rate * (1 - step / total)
+                optimizer.param_groups[0]["lr"] = lr
+                batches = kept[torch.randint(len(kept), (updates_per_round, args.batch_size)).numpy()]
+                losses = [update(agent, optimizer, *demos.batch(rows, device)) for rows in batches]
+                run.end_round({"losses/training": torch.stack(losses).mean().item(), "charts/learning_rate": lr})
+            return agent, run.finish()
+
+
+# Settings for one env, by its name without the version, would go here.
+PRESETS: dict[str, dict[str, Any]] = {}
+
+
+def main() -> None:
+    with common.report_errors():
+        train(common.parse(Args, PRESETS))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,159 @@
+"""The feed-forward cloning scripts, and what all three share."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import torch
+from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatten
+
+import common
+from algos import bc, bc_flow, bc_lstm, ppo
+from benchmarks import scripted
+from extras.demos import OneHot
+from tests.helpers import CLONES, ROOT, curve, each, main, refused, toy, train
+from tools.policy import load_policy
+
+
+def demos_of(lengths):
+    rows = sum(lengths)
+    everywhere = np.ones(rows, bool)
+    steps = np.arange(rows, dtype=np.float32)[:, None]
+    return common.Demos(steps, steps, ~everywhere, np.cumsum(lengths), everywhere, None, steps[:0], [])
+
+
+def test_plain_cloning_needs_no_episode_ends_and_learns_the_mean():
+    targets = np.linspace(-1, 1, 64).repeat(2)[:, None]
+    np.savez("d.npz", obs=targets, actions=targets + np.tile([[-0.5], [0.5]], (64, 1)))
+    train(bc, **toy("Match"), demos="d.npz", updates=200, run_dir="run")
+    policy = load_policy("run")
+    assert [policy([x]).item() for x in (-0.5, 0.7)] == pytest.approx([-0.5, 0.7], abs=0.1)
+
+
+def test_the_flow_takes_one_of_two_ways_as_often_as_the_expert_and_never_their_mean():
+    actions = np.where(np.arange(64) < 16, -1.5, 1.0)[:, None]
+    np.savez("d.npz", obs=np.zeros((64, 1)), actions=actions, dones=np.ones(64))
+    settings = {"updates": 500, "hidden_size": 32, "horizon": 1, "action_steps": 1, "batch_size": 128}
+    agent, _ = train(bc_flow, **toy("Match"), demos="d.npz", **settings)
+    sampled = 2 * agent.act(torch.zeros(2000, 1), sample=True)[0].flatten().numpy()  # the bounds are ±2
+    assert np.mean(abs(sampled + 1.5) < 0.2) == pytest.approx(0.25, abs=0.1)
+    assert np.mean(abs(sampled - 1) < 0.2) == pytest.approx(0.75, abs=0.1)
+
+
+def test_a_chunk_never_crosses_an_episodes_end():
+    chunks = bc_flow.chunk_rows(demos_of([3, 1, 4]), np.array([0, 1, 2, 3, 4, 7]), horizon=3)
+    assert chunks.tolist() == [[0, 1, 2], [1, 2, 2], [2, 2, 2], [3, 3, 3], [4, 5, 6], [7, 7, 7]]
+
+
+def flow_agent(**settings):
+    return bc_flow.Agent((1,), Box(-1, 1, (2,)), bc_flow.Args(hidden_size=8, **settings))
+
+
+def test_the_loss_is_the_error_of_the_velocity_on_a_straight_path():
+    agent, seen = flow_agent(horizon=4), []
+    agent.velocity = lambda x, t, _: seen.extend([x, t]) or torch.ones_like(x)
+    actions = torch.randn(500, 4, 2)
+    loss = bc_flow.flow_loss(agent, torch.zeros(500, 1), actions)
+    x_t, t = seen
+    x_0 = (x_t - t * actions.flatten(1)) / (1 - t)
+    assert loss.item() == pytest.approx((1 - actions.flatten(1) + x_0).square().mean().item(), rel=1e-3)
+    assert x_0.std().item() == pytest.approx(1, abs=0.05) and len(t.unique()) == bc_flow.FLOW_STEPS
+
+
+def test_a_chunk_is_played_in_order_and_then_the_policy_looks_again():
+    agent = flow_agent(horizon=4, action_steps=3)
+    agent.generate = lambda obs, noise: 100 * obs + torch.arange(8)
+    state, played = None, []
+    for step in range(5):
+        action, state = agent.act(torch.full((1, 1), float(step)), state)
+        played += action.round().tolist()
+    assert played == [[0, 1], [2, 3], [4, 5], [300, 301], [302, 303]]
+
+
+def test_the_flow_refuses_what_it_cannot_do():
+    with refused("continuous actions"):
+        train(bc_flow, env_id="CartPole-v1")
+    with refused("--demo-subsample"):
+        train(bc_flow, demo_subsample=2)
+
+
+@each([bc, bc_flow])
+def test_a_larger_file_gets_more_updates_and_a_small_one_enough(script):
+    counts = [script.count_updates(rows, script.Args()) for rows in (10, 10**6, 10**7)]
+    assert 5000 <= counts[0] < counts[1] < counts[2] and script.count_updates(10, script.Args(updates=0)) == 0
+
+
+def test_recurrent_cloning_takes_more_epochs_over_a_small_file():
+    counts = [bc_lstm.count_epochs(demos_of([20] * n), np.arange(n), bc_lstm.Args()) for n in (16, 8000)]
+    assert counts == [1000, 40]  # of 2 and of 1,000 updates
+
+
+@each(CLONES)
+def test_the_loss_is_shown(script, capsys):
+    train(script, run_dir="run")
+    assert f"loss {curve('run', 'losses/training')[-1][1]:.4g}" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("expert", "least"), [("turn", 1), ("park", 0.75)])
+def test_recurrent_cloning_learns_from_a_small_file_with_no_flags(expert, least):
+    scripted.record(expert, "d.npz")
+    _, result = main(bc_lstm, "--env-id", scripted.EXPERTS[expert][0], "--demos", "d.npz", "--eval-episodes", 50)
+    assert np.mean(result["eval_successes"]) >= least
+
+
+@pytest.mark.parametrize("space", [Discrete(5, start=-2), MultiDiscrete([[2, 3], [4, 1]], start=[[1, 0], [-1, 7]])])
+def test_discrete_observations_become_one_hot_as_they_are_indexed(space):
+    space.seed(0)
+    obs = np.array([space.sample() for _ in range(6)])
+    expected = np.float32([flatten(space, x) for x in obs])
+    for rows in (slice(None), [3, 0], np.array([[0, 1], [5, 5]])):
+        np.testing.assert_array_equal(OneHot(obs, space)[rows], expected[rows], strict=True)
+
+
+LARGE = """
+import gymnasium as gym, numpy as np, resource, sys
+from algos import gail
+from tests.envs import Box, Discrete, Toy
+
+class Large(Toy):
+    observation_space = Box(0, 255, (84, 84, 3), np.uint8) if sys.argv[1] == "frames" else Discrete(10_000)
+    observe = lambda self: self.observation_space.sample()
+
+gym.register("Large-v0", Large, max_episode_steps=10)
+sizes = dict(num_envs=2, num_steps=8, total_timesteps=16, disc_steps=1, bc_steps=1, eval_episodes=0)
+for file in ("few.npz", "many.npz"):
+    gail.train(gail.Args("Large-v0", demos=file, **sizes))
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, file=sys.stderr)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@pytest.mark.parametrize(
+    ("kind", "shape", "most"), [("frames", (10_000, 84, 84, 3), 3 * 212e6), ("cells", (50_000,), 1e8)]
+)
+def test_large_demonstrations_take_little_more_memory_than_their_size(kind, shape, most):
+    for file, rows in (("few.npz", 500), ("many.npz", shape[0])):
+        flags = np.arange(rows) % 10 == 9
+        np.savez(
+            file,
+            observations=np.ones((rows, *shape[1:]), np.uint8),
+            actions=flags,
+            terminations=flags,
+            truncations=0 * flags,
+        )
+    done = subprocess.run(
+        [sys.executable, "-c", LARGE, kind], env=os.environ | {"PYTHONPATH": str(ROOT)}, capture_output=True
+    )
+    few, many = map(int, done.stderr.split())
+    assert many - few < most
+
+
+@pytest.mark.parametrize("side", ["OBSERVATIONS", "ACTIONS"])
+def test_a_million_options_are_refused_with_the_limit(side, monkeypatch):
+    monkeypatch.setitem(getattr(sys.modules["tests.envs"], side), "discrete", Discrete(10**6))
+    with refused("the limit is 100,000"):
+        train(ppo, **toy("Spaces", obs="discrete"))
