@@ -184,7 +184,7 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
                 agent.action_stats.update(actions)
 
         total = count_updates(len(demos.actions), args)
-        updates_per_round = math.gcd(total, 100)
+        updates_per_round = math.gcd(total, checkpoint.step, 100)  # so that the rounds end on the total
         with common.Run(checkpoint, total, updates_per_round) as run:
             for step in run.rounds():
                 lr = args.learning_rate * (1 - step / total)

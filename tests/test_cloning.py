@@ -157,3 +157,9 @@ def test_a_million_options_are_refused_with_the_limit(side, monkeypatch):
     monkeypatch.setitem(getattr(sys.modules["tests.envs"], side), "discrete", Discrete(10**6))
     with refused("the limit is 100,000"):
         train(ppo, **toy("Spaces", obs="discrete"))
+
+
+@each([bc, bc_flow])
+def test_an_extension_reaches_any_total(script):
+    train(script, updates=30, run_dir="run")
+    assert main(script, "--resume", "run", "--updates", 100)[1]["steps"] == 100

@@ -63,7 +63,7 @@ def test_a_run_says_what_it_read_and_what_it_ignored(capsys):
 # ---- Where episodes end
 
 
-@pytest.mark.parametrize("name", ["is_terminal", "terminatons"])
+@pytest.mark.parametrize("name", ["has_terminated", "terminatons"])
 def test_a_flag_under_an_unknown_name_is_refused_until_it_is_named(name):
     data = clean((3, 4, 2, 5, 3, 1, 4, 5))
     path = saved(core(data) | {name: data["terminations"], "truncated": data["truncations"]})
@@ -399,3 +399,45 @@ def test_a_lerobot_episode_is_described_without_its_env(capsys):
     pytest.importorskip("pyarrow")
     formats.convert(str(SHARED / "lerobot_episode.parquet"))
     assert "1 episodes of 93 to 93 steps" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("form", ["12:00:{:02}", "1/2/2024 9:00:{}.5"])
+def test_rows_are_put_in_order_by_a_time_in_any_form(form):
+    data = clean((3, 4, 5))
+    data["time"] = np.array([form.format(i) for i in range(12)])
+    found = load(saved({key: x[::-1] for key, x in data.items()}))
+    assert (found.obs == data["observations"]).all() and lengths_of(found) == [3, 4, 5]
+
+
+def test_a_time_that_counts_down_does_not_reverse_the_rows():
+    data = core(clean()) | {"episode": np.repeat([0, 1, 2], [3, 5, 2]), "time": [9, 8, 7, 9, 8, 7, 6, 5, 9, 8]}
+    with refused("may count down"):
+        load(saved(data))
+    assert (converted("d.npz", episode="episode").obs == data["obs"]).all()
+
+
+def test_truncations_under_an_unknown_name_are_not_taken_for_terminations():
+    data = clean()
+    ended = data["terminations"] | data["truncations"]
+    with refused("TimeLimit.truncated.* may mark its truncations"):
+        load(saved(core(data) | {"dones": ended, "TimeLimit.truncated": data["truncations"]}), CARTPOLE)
+    assert (converted("d.npz", truncated="TimeLimit.truncated").terminated == data["terminations"]).all()
+
+
+def test_late_observations_are_noticed_though_a_mark_is_named():
+    data = core(clean())
+    with refused("--observed-after"):
+        converted(saved(data | {"next_obs": data["obs"], "tick": np.arange(10) % 5}), step="tick")
+
+
+def test_naming_both_flags_sets_aside_a_column_that_only_looks_like_a_time():
+    with refused("Sort the rows"):
+        load(saved(clean() | {"t": np.sin(np.arange(10) + 4)}))
+    assert lengths_of(converted("d.npz", terminated="terminations", truncated="truncations")) == [3, 5, 2]
+
+
+def test_actions_in_half_precision_may_add_up_to_more_than_it_holds():
+    found = load(
+        saved({"obs": np.ones((40_000, 3)), "acts": np.full(40_000, 2, "f2"), "lengths": [200] * 200}), PENDULUM
+    )
+    assert (found.actions == 1).all()

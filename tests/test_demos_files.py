@@ -88,6 +88,8 @@ WRONG_CSV = {
     "line 2 has 'm' for obs_0": CSV.replace("0.0,0.01", "s,m,m,rad,rad,-,1,0,0,-\n0.0,0.01").replace(
         "-,1,0,0,-", "0,1,0,0,-"
     ),
+    "line 3 has '#0.05' for obs_0": re.sub("(?m)^[^,]*,", "", CSV).replace("0.05", "#0.05"),
+    "its env_id varies": CSV.replace("time", "env_id"),
     "line 3 has '' for reward": CSV.replace("1.5", ""),
     "line 3 has 'nan' for obs_1": CSV.replace("0.06", "nan"),
     "line 3 has 11 cells, and the header 10": CSV.replace("1.5", "1,5"),

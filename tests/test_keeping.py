@@ -56,6 +56,17 @@ def test_a_finished_run_outlives_an_extension_that_is_stopped(script, monkeypatc
     assert main(script, "--resume", kept, *total(script, 3))[1]["steps"] == 1.5 * result["steps"]
 
 
+def test_a_run_is_kept_though_its_evaluation_was_cut_off_or_is_made_again():
+    train(ppo, run_dir="run")
+    first = Path("run/result.json").read_bytes()
+    main(ppo, "--resume", "run", "--eval-episodes", 1)
+    main(ppo, "--resume", "run", "--total-timesteps", 48)
+    Path("run/result.json").unlink()
+    second = Path("run/checkpoint.pt").read_bytes()
+    main(ppo, "--resume", "run", "--total-timesteps", 64)
+    assert Path("run/step-32.json").read_bytes() == first and Path("run/step-48.pt").read_bytes() == second
+
+
 def test_an_extension_takes_steps_that_suit_a_small_sigma():
     train(gail, env_id="Pendulum-v1", total_timesteps=16 * 25, learning_rate=1e-3, run_dir="run")
     main(gail, "--resume", "run", "--total-timesteps", 16 * 50)

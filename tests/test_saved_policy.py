@@ -16,7 +16,7 @@ from algos import ppo, sac, tdmpc2
 from tests.envs import ACTIONS, OBSERVATIONS, Toy
 from tests.helpers import ANY_SPACE, ROOT, each, edited, flags, main, refused, toy, train
 from tests.test_policy import own_loop
-from tools.policy import load_policy
+from tools.policy import _import_script, load_policy
 from tools.record import record
 
 RELEASED = ROOT / "tests/fixtures/release_0_2"
@@ -85,6 +85,17 @@ def test_a_shipped_script_refuses_an_edited_copys_run_but_not_an_unchanged_ones(
     assert main(copy, flag, "run", "--total-timesteps", 0)[1]["eval_returns"]
 
 
+def test_a_copy_that_is_kept_beside_the_shipped_scripts_is_still_a_copy(monkeypatch):
+    Path("algos").mkdir()
+    shutil.copy(ROOT / "common.py", ".")
+    Path("algos/mine.py").write_text(Path(ppo.__file__).read_text("utf-8").replace("nn.Tanh()", "nn.ReLU()"), "utf-8")
+    with monkeypatch.context() as patch:
+        patch.setattr(common, "_HERE", Path.cwd())
+        train(_import_script(Path("algos/mine.py").resolve()), run_dir="run")
+    with refused("made by .*mine.py"):
+        main(ppo, "--evaluate", "run")
+
+
 def test_a_copy_is_loaded_with_the_common_py_beside_it():
     train(edited(ppo, lambda text: text + "\n"), **toy("Spaces", actions="box"), run_dir="run")
     Path("common.py").write_text(Path("common.py").read_text("utf-8").replace(".clamp(-10, 10)", " * 0"), "utf-8")
@@ -108,11 +119,16 @@ def test_the_papers_sizes_are_taken_from_python_too():
     assert (len(agent.q[0].weight), agent.args.hidden_size, result["args"]["num_elites"]) == (5, 8, 64)
 
 
-@pytest.mark.parametrize(("module", "run"), [("theirs.helper", "theirs"), ("helper", "."), ("theirs.absent", "theirs")])
+@pytest.mark.parametrize(
+    ("module", "run"),
+    [("theirs.helper", "theirs"), ("helper", "."), ("theirs.absent", "theirs"), ("link.theirs.helper", "link/theirs")],
+)
 def test_nothing_in_a_received_runs_folder_is_run(module, run, monkeypatch):
     monkeypatch.setattr(sys, "path", sys.path.copy())
     saved = torch.load(ROOT / "tests/fixtures/format1/ppo.pt")
     saved["args"]["env_id"] = f"{module}:Pendulum-v1"
+    Path("disk").mkdir()
+    Path("link").symlink_to("disk")
     Path(run).mkdir(exist_ok=True)
     torch.save(saved, f"{run}/checkpoint.pt")
     for file in ("helper.py", "__init__.py"):

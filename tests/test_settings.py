@@ -29,6 +29,7 @@ IMPOSSIBLE = [
     ("eval_episodes", -1),
     ("demo_subsample", 0),
     ("torch_threads", 0),
+    ("device", "gpu"),
     *[("device", "cuda")] * (not torch.cuda.is_available()),
     ("env_kwargs", "{g: 1}"),
     ("env_kwargs", "[1]"),

@@ -96,7 +96,8 @@ def read(
             data, ignored = table.load(stored, settings["max_demo_gb"])
         data = stacks.unstack(data, space, limit)
         data = roles.join_parts(data, space)
-        data = episodes.to_our_layout(data, limit, {name: stored[name].shape for name in ignored}, late)
+        shapes = {name: stored[name].shape for name in ignored}
+        data = episodes.to_our_layout(data, limit, shapes, late, table.names_the_ends)
         data = roles.fit_to_space(data, space)
         if env:
             roles.require_actions_fit(data["actions"], env.action_space)

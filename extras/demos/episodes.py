@@ -15,6 +15,7 @@ from .roles import FLAGS, Arrays
 
 _OF_WHOLE_EPISODES = {"lengths", "widths", "indices", "ends", "recording"}  # with these, the last one is finished
 _BY_AN_OPERATOR = {"ends", "recording"}  # the layouts of teleoperation, in which an ending shows no termination
+_SOUNDS_LIKE_A_CUT = re.compile(r"trunc|time.?(out|limit)", re.I)
 _SOUNDS_LIKE_AN_END = re.compile(r"term|trunc|done|time.?(out|limit)|(\b|_)(ends?|last|first|over|reset|masks?)$", re.I)
 
 
@@ -93,11 +94,13 @@ def _breaks(data: Arrays, known: np.ndarray) -> Arrays:
     return breaks
 
 
-def _where_episodes_end(data: Arrays, flagged: np.ndarray) -> tuple[np.ndarray, set[str]]:
+def _where_episodes_end(data: Arrays, flagged: np.ndarray, named: bool) -> tuple[np.ndarray, set[str]]:
     """Whether one ends after each row but the last, and what says so besides the flags."""
     marks = _marks(data, flagged)
     known = next(iter(marks.values()), flagged[:-1])
     breaks = {key: x for key, x in _breaks(data, known).items() if (x & ~known).any()}
+    if named:
+        breaks.pop("next observations", None)
     for key, x in (marks | breaks).items():
         if marks and (x != known).any():
             row = (x != known if key in marks else x & ~known).argmax() + 1
@@ -146,17 +149,19 @@ def _which_terminated(flags: Arrays, ended: np.ndarray, evidence: set[str], limi
     return terminated & (lengths < limit)  # an episode as long as the env's limit was cut by it
 
 
-def _endings(data: Arrays, limit: float, unknown: list[str]) -> tuple[np.ndarray, np.ndarray]:
+def _endings(data: Arrays, limit: float, unknown: list[str], named: bool) -> tuple[np.ndarray, np.ndarray]:
     """Terminations and truncations [rows]. `unknown` names the arrays by the step that have no role."""
     rows = len(data["actions"])
     flags = {key: _flag(data, key, rows) for key in FLAGS if key in data and data[key].size == rows}
     flagged = np.any([np.zeros(rows, bool), *flags.values()], axis=0)
-    found, evidence = _where_episodes_end(data, flagged)
+    found, evidence = _where_episodes_end(data, flagged, named)
     ended = np.append(found, True)
     flags = {key: _flag(data, key, rows, ended) for key in FLAGS if key in data}
     for key, flag in flags.items():  # a flag may come on early, if it stays on to the episode's end
         lapses = np.flatnonzero(flag[:-1] & ~found & ~flag[1:])
         require(not len(lapses), f"{key} is set inside an episode, at the rows {lapses[:3]}.")
+    cuts = [name for name in unknown if _SOUNDS_LIKE_A_CUT.search(name)]
+    require(named or len(flags) > 1 or not cuts, f"{cuts} may mark its truncations, under a name that is unknown.")
     if "format_version" not in data and not evidence - {"widths"}:
         doubtful = [name for name in unknown if _SOUNDS_LIKE_AN_END.search(name)]
         is_complete = not evidence and ("dones" in flags or len(flags) > 1)
@@ -164,9 +169,9 @@ def _endings(data: Arrays, limit: float, unknown: list[str]) -> tuple[np.ndarray
         if flagged.any() and not evidence:
             _require_flags_are_not_held(flags, flagged)
     if flags.keys() == {"terminations"} and not evidence:  # so the time limits are not marked at all
-        cuts = (_steps_so_far(ended) % limit == 0) & ~ended
-        ended |= cuts
-        if cuts.any():
+        unmarked = (_steps_so_far(ended) % limit == 0) & ~ended
+        ended |= unmarked
+        if unmarked.any():
             notice(f"the demonstrations mark no truncations, so they are cut at the env's time limit of {limit} steps.")
     # A log may stop in mid-episode. Then its last episode is unfinished.
     at_limit = _steps_so_far(ended)[-1] == limit and (evidence or flags.keys() == {"terminations"})
@@ -188,12 +193,24 @@ def _shift_observations(data: Arrays) -> Arrays:
     return data | shifted | {"observations": obs[:-1][~first[1:]], "final_observations": obs[ended & ~first]}
 
 
+def _ranks(texts: np.ndarray) -> np.ndarray:
+    """Times such as 9:59:58 or 1/2/2024 12:00, by their numbers. That orders most rows, but not those of a new day."""
+    numbers = [tuple(map(float, re.findall(r"\d+(?:\.\d+)?", text))) for text in texts]
+    rank = {key: i for i, key in enumerate(sorted(set(numbers)))}
+    return np.array([rank[key] for key in numbers])
+
+
 def _oldest_first(data: Arrays) -> Arrays:
     rows = len(data["actions"])
-    clocks = [_clock(data, key, rows) for key in ("step", "time")]
-    directions = [np.sign(np.diff(clock)).sum() for clock in clocks if clock is not None]
-    if not directions or max(directions) >= 0:
+    clocks = {key: x for key in ("step", "time") if (x := _clock(data, key, rows)) is not None}
+    if not clocks and "time" in data and data["time"].dtype.kind == "U":
+        clocks = {"time": _ranks(data["time"].ravel())}
+    if not clocks or max(np.sign(np.diff(x)).sum() for x in clocks.values()) >= 0:
         return data
+    if "step" not in clocks:  # newest first, each episode would begin at its own length
+        restarts = clocks["time"][1:][np.diff(clocks["time"]) > 0]
+        counts_down = len(restarts) and (restarts == clocks["time"][0]).all()
+        require(not counts_down, "its time may count down. Sort the rows, or mark the episodes by a name.")
     is_a_table = len(data["observations"]) == rows and not data.keys() & {"lengths", "widths", "indices", "ends"}
     require(is_a_table, "its rows are newest first. Sort them.")
     return {key: x[::-1] if x.shape[:1] == (rows,) else x for key, x in data.items()}
@@ -217,15 +234,16 @@ def _split_off_finals(data: Arrays, ended: np.ndarray) -> Arrays:
     return {"observations": obs, "final_observations": finals} if are_known else {"observations": obs}
 
 
-def to_our_layout(data: Arrays, limit: float, ignored: dict[str, tuple], late: bool) -> Arrays:
-    """Arrays by role, with a row per step, in our layout. `limit` is the env's time limit."""
+def to_our_layout(data: Arrays, limit: float, ignored: dict[str, tuple], late: bool, named: bool) -> Arrays:
+    """Arrays by role, in our layout. `limit` is the env's time limit, and `named` whether the user marks the ends."""
     require(str(data.get("format_version", 1)) in ("1", "1.0"), "its format is from a newer plainrl. Upgrade.")
     rows = len(data["actions"])
     shapes = {data[key].shape for key in ("observations", "next_observations") if key in data}
     if late or len(shapes) > 1 or len(data["observations"]) != rows:
         data = {key: x for key, x in data.items() if key != "next_observations"}
     data = _oldest_first(data)
-    terminated, truncated = _endings(data, limit, [name for name, shape in ignored.items() if np.prod(shape) == rows])
+    unknown = [name for name, shape in ignored.items() if np.prod(shape) == rows]
+    terminated, truncated = _endings(data, limit, unknown, named)
     ours = _split_off_finals(data, terminated | truncated)
     ours |= {"actions": data["actions"], "terminations": terminated, "truncations": truncated}
     if "rewards" in data:
@@ -233,5 +251,6 @@ def to_our_layout(data: Arrays, limit: float, ignored: dict[str, tuple], late: b
     sizes = {key: len(x) for key, x in ours.items() if key != "final_observations"}
     require(set(sizes.values()) == {rows}, f"every array must have a row per step, but the rows are {sizes}.")
     for key in data.keys() & {"env_id", "env_kwargs"}:
+        require(len(np.unique(data[key])) <= 1, f"its {key} varies, as when several envs share a log. Split the file.")
         ours[key] = np.array(str(np.append(data[key].astype(str), "")[0]))
     return _shift_observations(ours) if late else ours

@@ -18,8 +18,8 @@ SPELLINGS = {  # in any letter case
     "final_observations": "final_observations",  # a row for each finished episode
     "actions": "actions action acts act acs",
     "rewards": "rewards reward rews rew next.reward",
-    "terminations": "terminations termination terminated terminateds terminals terminal",
-    "truncations": "truncations truncation truncated truncateds timeouts timeout",
+    "terminations": "terminations termination terminated terminateds terminals terminal is_terminal",
+    "truncations": "truncations truncation truncated truncateds timeouts timeout is_truncated",
     "dones": "dones done",  # an episode's last step, however it ended
     "lasts": "episode_terminals",  # the same, in a file that marks every episode
     "starts": "episode_starts episode_start starts",  # an episode's first step
@@ -55,7 +55,8 @@ class Roles:
     def __init__(self, named: dict[str, list[str]], space: Any) -> None:
         self.named = named
         self.env_parts = {path for role in OBSERVED for path in parts(space, role)} - set(OBSERVED)
-        self.replaced = named.keys() | (MARKS | {"next_observations"} if MARKS & named.keys() else set())
+        self.names_the_ends = bool(MARKS & named.keys()) or named.keys() >= {"terminations", "truncations"}
+        self.replaced = named.keys() | (MARKS if self.names_the_ends else set())
 
     def _place(self, name: str) -> tuple[str | None, int | None]:
         """An array's role, with the path of a part, and its column there: obs.goal_3 is observations/goal and 3."""
@@ -117,6 +118,8 @@ class Roles:
             if len(arrays) > 1:
                 require(len({x.shape[:1] for x in arrays}) == 1, f"{names} differ in their rows.")
                 arrays = [np.hstack([x.reshape(len(x), -1) for x in arrays])]
+            is_count = path != "step" or path not in self.named or arrays[0].dtype.kind in "iuf"
+            require(is_count, f"{names[0]} is no count of steps.")
             data |= {key.replace(".", "/"): x for key, x in leaves(path, arrays[0]).items()}
         for path, x in data.items():
             if path.split("/")[0] in (*OBSERVED, "actions", "rewards"):
@@ -137,10 +140,9 @@ class Roles:
 
 def _as_members(x: np.ndarray, space: Any, name: str) -> np.ndarray:
     """Rows in the space's own shape, and in its type where that holds whole numbers. They may have been flattened."""
-    if not isinstance(space, gym.spaces.Box) and x.shape[1:] == (gym.spaces.flatdim(space),) != (
-        math.prod(space.shape),
-    ):
-        x = np.array([gym.spaces.unflatten(space, row) for row in x])  # from one-hot
+    width = gym.spaces.flatdim(space)
+    if width != math.prod(space.shape) and x.shape[1:] == (width,):  # one-hot
+        x = np.array([gym.spaces.unflatten(space, row) for row in x])
     squeezed = [n for n in x.shape[1:] if n != 1]
     fits = squeezed in ([n for n in space.shape if n != 1], [math.prod(space.shape)])
     require(fits, f"its {name} have shape {x.shape[1:]}, and the env's {space.shape}.")

@@ -13,6 +13,7 @@ import numpy as np
 from .. import notice, require
 
 Row = tuple[int, list[str]]  # a line's number and its cells
+_LIKELIHOOD = {"\t": 1, ";": 1, "|": 1, ",": 1, " ": 0.01}  # of each separator; names may hold spaces
 _WORDS = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _WRAPPING = re.compile(r"dtype=[\w.]+|[\w.]*\(|[)\[\],]")  # as in array([0.1, 0.2], dtype=float32)
 
@@ -23,7 +24,8 @@ def _rows(text: str, separator: str) -> Iterator[Row]:
     for row in reader:
         cells = [cell.strip() for cell in row if cell or separator != " "]
         if any(cells):
-            cells[0] = cells[0].removeprefix("#").strip()  # np.savetxt writes the header as a comment
+            if re.match(r"#\W*[^\W\d]", " ".join(cells)):  # np.savetxt writes the header as a comment
+                cells[0] = cells[0][1:].strip()
             yield reader.line_num, cells[1:] if separator == " " and not cells[0] else cells
 
 
@@ -66,8 +68,8 @@ def read_table(path: Path, role_of: Callable) -> tuple[int, dict[str, Callable[[
     """The number of steps, and for each column a function that reads it."""
     text = path.read_text("utf-8-sig", errors="replace")  # a wrong letter in a column of numbers is refused below
     text = re.sub(r"\[[-+.,\deE\s]*\]", lambda cell: re.sub(r"[, ]", "\xa0", cell[0]), text)  # a list is one cell
-    headers = {separator: _header(text, separator) for separator in "\t;|, "}
-    separator = max(headers, key=lambda separator: len(headers[separator][1]) * (separator != " " or 0.01))
+    headers = {separator: _header(text, separator) for separator in _LIKELIHOOD}
+    separator = max(headers, key=lambda separator: len(headers[separator][1]) * _LIKELIHOOD[separator])
     first, header = headers[separator]
     require(header, "no line names its columns. Save it as UTF-8, with a header such as obs_0,obs_1,action,done.")
     rows = [(line, cells) for line, cells in _rows(text, separator) if line > first and cells != header]
