@@ -158,7 +158,7 @@ def update(agent: Agent, optimizer: Optimizer, obs: Tensor, actions: Tensor) -> 
     return loss.detach()
 
 
-def count_updates(steps: int, args: Args) -> int:
+def total_updates(steps: int, args: Args) -> int:
     """For a file of this many steps."""
     enough = max(LEAST_UPDATES, round(UPDATES_PER_ROOT * math.isqrt(steps), -2))
     return enough if args.updates is None else args.updates
@@ -184,7 +184,7 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
                 agent.obs_stats.update(obs)
 
         kept = np.flatnonzero(demos.kept)  # the steps that --demo-subsample leaves
-        total = count_updates(len(kept), args)
+        total = total_updates(len(kept), args)
         updates_per_round = math.gcd(total, checkpoint.step, 100)  # so that the rounds end on the total
         with common.Run(checkpoint, total, updates_per_round) as run:
             for step in run.rounds():

@@ -21,7 +21,7 @@ def main(episodes: int = 40) -> None:
     from matplotlib.patches import Circle
 
     env_id, expert = scripted.EXPERTS["detour"]
-    players = {"the scripted expert": expert, "bc.py": load_policy(resolve("%clone-detour", 1))}
+    players: Any = {"the scripted expert": expert, "bc.py": load_policy(resolve("%clone-detour", 1))}
     players["bc_flow.py --eval-sample"] = load_policy(resolve("%clone-detour-flow", 1), eval_sample=True)
     figure = Figure((10, 2.7), layout="constrained")
     panels: Any = figure.subplots(1, len(players))

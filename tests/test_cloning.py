@@ -81,8 +81,8 @@ def test_the_flow_refuses_what_it_cannot_do():
 
 @each([bc, bc_flow])
 def test_a_larger_file_gets_more_updates_and_a_small_one_enough(script):
-    counts = [script.count_updates(rows, script.Args()) for rows in (10, 10**6, 10**7)]
-    assert 5000 <= counts[0] < counts[1] < counts[2] and script.count_updates(10, script.Args(updates=0)) == 0
+    counts = [script.total_updates(rows, script.Args()) for rows in (10, 10**6, 10**7)]
+    assert 5000 <= counts[0] < counts[1] < counts[2] and script.total_updates(10, script.Args(updates=0)) == 0
 
 
 def test_recurrent_cloning_takes_more_epochs_over_a_small_file():

@@ -15,9 +15,8 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     # They carry the LSTM's state, or read the trunk's features.
     **dict.fromkeys(["Rollout", "Batch", "make_batch", "ppo_loss"], [RECURRENT]),
     **dict.fromkeys(["update_policy", "update_critic", "update_discriminator"], [RECURRENT]),
-    **dict.fromkeys(
-        ["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}]
-    ),  # other kinds of policy
+    # Other kinds of policy.
+    **dict.fromkeys(["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}]),
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # the last three take one step
     "discriminator_loss": [OFF_POLICY],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions

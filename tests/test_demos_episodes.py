@@ -289,7 +289,7 @@ def test_rows_of_one_length_without_flags_are_cuts():
 def test_discrete_observations_with_a_row_per_episode(shape):
     states = [0, 4, 8, 0, 1, 2]
     found = load(saved({"obs": np.reshape(states, shape), "actions": np.ones(shape)}), {"env_id": "FrozenLake-v1"})
-    assert found.obs.tolist() == np.eye(16)[states].tolist()
+    assert found.obs[:].tolist() == np.eye(16)[states].tolist()
     assert found.ends.tolist() == [3, 6]
 
 

@@ -72,6 +72,7 @@ def test_states_alone_ignore_the_actions_and_pair_no_step_with_another_episode()
     assert weights(right).equal(weights(filler))
     data = np.load("swing.npz")
     changes = np.diff(data["observations"], axis=0)[~data["terminations"][:-1]]
+    changes = np.vstack([changes, data["final_observations"] - data["observations"][data["terminations"]]])
     assert filler.discriminator.stats.var[2:].numpy() == pytest.approx(changes.var(0), rel=1e-3)
 
 
