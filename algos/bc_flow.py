@@ -53,7 +53,7 @@ class Args(common.DemoArgs):
     batch_size: common.Count = 256  # B, chunks in each
     learning_rate: common.Positive = 6e-3  # Adam's first step size
     horizon: common.Count = 8  # H, actions in a chunk
-    action_steps: common.Count = 4  # of those, how many are played before the policy looks again
+    action_steps: common.Count = 6  # of those, how many are played before the policy looks again
     hidden_size: common.Count = 256  # units in each hidden layer
 
 
