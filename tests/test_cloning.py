@@ -100,7 +100,8 @@ def test_the_loss_is_shown(script, capsys):
 @pytest.mark.parametrize(("expert", "least"), [("turn", 1), ("park", 0.75)])
 def test_recurrent_cloning_learns_from_a_small_file_with_no_flags(expert, least):
     scripted.record(expert, "d.npz")
-    _, result = main(bc_lstm, "--env-id", scripted.EXPERTS[expert][0], "--demos", "d.npz", "--eval-episodes", 50)
+    task = ["--env-id", scripted.EXPERTS[expert][0], "--demos", "d.npz"]
+    _, result = main(bc_lstm, *task, "--eval-episodes", 50, "--seed", 102)  # on which the default biases fail
     assert np.mean(result["eval_successes"]) >= least
 
 
