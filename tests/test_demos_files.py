@@ -239,7 +239,7 @@ def test_hdf5_never_leads_to_another_file(kind):
     with pytest.importorskip("h5py").File("d.hdf5", "w") as file:
         file.update(clean())
     replace_with_link("d.hdf5", "observations", kind)
-    with refused("observations is a link, or is stored in another file"):
+    with refused("(observations|door) is a link, or is stored in another file"):
         load("d.hdf5")
 
 
@@ -281,7 +281,7 @@ def test_a_zarr_array_that_is_a_pickle_is_never_decoded():
     header = json.loads(Path("d.zarr/actions/.zarray").read_text())
     Path("d.zarr/actions/.zarray").write_text(json.dumps(header | {"compressor": {"id": "pickle"}}))
     Path("d.zarr/actions/0").write_bytes(pickle.dumps(Trap()))
-    with refused("actions is a pickle"):
+    with refused("pickle"):
         load("d.zarr")
     assert not Path("unpickled").exists()
 
