@@ -13,7 +13,7 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(config, items):
     if not (config.getoption("--slow") or os.environ.get("CI")):
         for item in items:
-            if "slow" in item.keywords:
+            if item.get_closest_marker("slow"):
                 item.add_marker(pytest.mark.skip(reason="slow: run with --slow"))
 
 

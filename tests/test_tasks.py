@@ -27,7 +27,7 @@ for i, seed in enumerate(np.random.SeedSequence([args.seed, 0, 0]).generate_stat
         obs, _, terminated, truncated, _ = env.step(action)
         solo.append(env.reset()[0] if terminated or truncated else obs)
     assert np.array_equal(solo, np.array(together)[:, i]) and np.std(solo) > 10
-print(type(envs.vector).__name__)
+print(type(envs.copies[0]).__name__)
 """
 
 
@@ -139,7 +139,7 @@ def test_the_planner_takes_the_dogs_38_actions(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("env_id", "vector"),
-    [("benchmarks.tasks:MazeS2-v0", "SyncEnvs"), ("miniworld:MiniWorld-MazeS2-v0", "AsyncVectorEnv")],
+    [("benchmarks.tasks:MazeS2-v0", "Edge"), ("miniworld:MiniWorld-MazeS2-v0", "Worker")],
 )
 def test_several_mazes_give_the_frames_of_solo_runs(env_id, vector, monkeypatch):
     pytest.importorskip("pyglet")
