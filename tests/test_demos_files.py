@@ -89,6 +89,7 @@ WRONG_CSV = {
         "-,1,0,0,-", "0,1,0,0,-"
     ),
     "line 3 has '#0.05' for obs_0": re.sub("(?m)^[^,]*,", "", CSV).replace("0.05", "#0.05"),
+    r"line 3 has '\(1.5\)' for reward": CSV.replace("1.5", "(1.5)"),
     "its env_id varies": CSV.replace("time", "env_id"),
     "line 3 has '' for reward": CSV.replace("1.5", ""),
     "line 3 has 'nan' for obs_1": CSV.replace("0.06", "nan"),

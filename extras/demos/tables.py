@@ -42,6 +42,7 @@ def _header(text: str, separator: str) -> Row:
 
 
 def _parse(cell: str, decimal_comma: bool) -> list[float]:
+    require(not re.fullmatch(r"\([\d.]+\)", cell), "a spreadsheet's negative number, or a list of one")
     if cell[:1] in ("[", "(") or cell.endswith(")"):
         return [float(_WORDS.get(word, word)) for word in _WRAPPING.sub(" ", cell.lower()).split()]
     return [float(_WORDS.get(cell.lower(), cell.replace(",", ".") if decimal_comma else cell).replace("−", "-"))]
