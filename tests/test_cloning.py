@@ -52,7 +52,7 @@ def flow_agent(**settings):
 
 
 def test_the_loss_is_the_error_of_the_velocity_on_a_straight_path():
-    agent, seen = flow_agent(horizon=4), []
+    agent, seen = flow_agent(horizon=4, action_steps=4), []
     agent.velocity = lambda x, t, _: seen.extend([x, t]) or torch.ones_like(x)
     actions = torch.randn(500, 4, 2)
     loss = bc_flow.flow_loss(agent, torch.zeros(500, 1), actions)
