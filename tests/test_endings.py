@@ -83,6 +83,7 @@ def test_a_recurrent_discriminator_trains_on_an_absorbing_row_for_each_room(rewa
 
 @adversarial
 @pytest.mark.parametrize(("reward", "least", "most"), [("endings", 30, np.inf), ("absorbing", 0, 10)])
+@pytest.mark.slow
 def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script, reward, least, most, monkeypatch):
     """With one absorbing state, they differ by a single step's logit. With one each, by the logits ever after."""
     seen, rewards = [], script.imitation_rewards

@@ -66,6 +66,7 @@ def test_envpool_gives_gymnasiums_transitions_and_endings(env_id, limit):
 
 
 @pytest.mark.parametrize("vector", ["sync", pytest.param("async", marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_an_env_from_the_users_folder(vector):
     Path("my_envs.py").write_text("import gymnasium\ngymnasium.register('Thing-v0', 'tests.envs:Counter')")
     argv = flags(ppo, env_id="my_envs:Thing-v0", env_kwargs='{"length": 5}', vector=vector)

@@ -42,6 +42,7 @@ def test_continuous_actions(script):
 
 
 @each([gail, gail_lstm, bc_lstm])
+@pytest.mark.slow
 def test_continuous_actions_by_imitation(script):
     targets = np.linspace(-1, 1, 64)[:, None]
     demos = demonstrate(targets, targets, np.ones(64))
@@ -64,12 +65,14 @@ def test_images_by_imitation():
 
 
 @each([ppo_lstm, trpo_lstm])
+@pytest.mark.slow
 def test_memory(script):
     # With fewer units and less entropy, most seeds settle on one answer for two of the cues.
     assert score(script, 80, **RECALL, hidden_size=32, ent_coef=0.1) == 1
 
 
 @each([bc_lstm, gail_lstm])
+@pytest.mark.slow
 def test_memory_by_imitation(script):
     cues = np.arange(40) % 4
     observations = np.zeros((40, 3, 5))
@@ -81,6 +84,7 @@ def test_memory_by_imitation(script):
 
 
 @each([sac, tdmpc2])
+@pytest.mark.slow
 def test_off_policy_continuous_actions(script):
     assert score(script, 5, **toy("Match"), **REPLAYED) > -0.15
 
@@ -92,5 +96,6 @@ def test_off_policy_imitation():
 
 
 @each([sac, tdmpc2])
+@pytest.mark.slow
 def test_off_policy_time_limits_are_bootstrapped(script):
     assert score(script, 5, env_id=CASH_OUT, env_kwargs='{"continuous": true}', **REPLAYED, gamma=0.9, tau=0.2) == 2

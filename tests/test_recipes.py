@@ -212,6 +212,7 @@ def test_a_changed_copy_runs_beside_common():
 
 
 @pytest.mark.parametrize("name", ABLATIONS)
+@pytest.mark.slow
 def test_an_ablation_changes_what_is_learned(name):
     ablation = ABLATIONS[name]
     scripted.record(ablation.settings.get("demos", "@fall")[1:], "d.npz")

@@ -87,6 +87,7 @@ def test_ten_or_eleven_is_learned_as_zero_or_one_is(script):
 
 
 @each([a2c, ppo, trpo])
+@pytest.mark.slow
 def test_an_unbounded_action_goes_to_ten(script):
     settings = SMALL | {"learning_rate": 0.05, "max_kl": 0.1, "ent_coef": 0.3, "target_kl": None}
     _, result = train(script, env_id="AimsAtTen-v0", **settings, total_timesteps=64 * 100)
