@@ -23,8 +23,11 @@ DETOUR = f"{TASK}Detour-v0 --demos @detour"
 PUSH_T = f"{TASK}PushT-v0 --demos @pusht"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
 FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
-PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42}}' --total-timesteps 1500000 --hidden-size 128"""
-PONG += " --learning-rate 5e-4 --critic-learning-rate 5e-4 --update-epochs 4 --num-minibatches 8 --ent-coef 0.01"
+PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42, "repeat_action_probability": 0.25}}'"""
+CAMERAS = {
+    form: f"""{TASK}Camera-v0 --env-kwargs '{{"form": "{form}"}}' --total-timesteps 100000"""
+    for form in ("bytes", "float", "dict", "stacked")
+}
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
 UNSEEN = (  # no setting of ppo.py was chosen on these
     "LunarLander-v3",
@@ -113,7 +116,11 @@ EXPERIMENTS = {
     "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
     "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),
     **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
-    "atari-pong": Experiment(f"ppo {PONG}", episodes=50, seeds=(1,)),
+    "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
+    **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
+    **{f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success") for form, flags in CAMERAS.items()},
+    "camera-lstm": Experiment(f"ppo_lstm {CAMERAS['dict']}", "success"),
+    "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
     "clone-hopper": Experiment(f"bc {HOPPER}", "normalised", episodes=50),
     "clone-hopper-flow": Experiment(f"bc_flow {HOPPER}", "normalised", episodes=50),
     "clone-detour": Experiment(f"bc {DETOUR}", "success"),

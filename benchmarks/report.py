@@ -14,12 +14,12 @@ import tyro
 import common
 from benchmarks import curves, scripted
 from benchmarks.ablations import ABLATIONS
-from benchmarks.aggregate import bootstrap_interval, interquartile_mean
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
+from tools.intervals import bootstrap_interval, interquartile_mean
 from tools.plot import draw
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -282,7 +282,7 @@ def plot(file: str, panels: dict[str, str], columns: int) -> None:
         for name in fnmatch.filter(trained, pattern):
             label = LABELS.get(name.split("-")[-1], f"{name.split('-')[0]}.py")
             drawn.setdefault(title, {})[label] = [np.array(result["curve"]) for result in load(name)]
-    draw(drawn, "Training return", columns).savefig(ROOT / "docs" / file, dpi=100)
+    draw(drawn, "training return", columns).savefig(ROOT / "docs" / file, dpi=100)
 
 
 def plot_ablations() -> None:

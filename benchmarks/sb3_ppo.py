@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import gymnasium as gym
+import numpy as np
 import torch
 
 import common
@@ -18,6 +20,24 @@ import common
 @dataclass
 class Args(common.RunArgs):
     total_timesteps: common.Count = 300_000  # env steps to train for, rounded up to whole batches
+
+
+def split(edge: common.Edge, row: np.ndarray) -> dict[str, np.ndarray]:
+    """Our row as the parts that its CNN takes: images with their channels first, and padded to at least 36 by 36."""
+    sizes = [int(np.prod(shape)) for shape in edge.obs_shape]
+    *images, rest = (x.numpy() for x in common.as_floats(torch.as_tensor(row), sum(sizes)).split(sizes))
+    parts = {"rest": rest} if len(rest) else {}
+    for number, (image, shape) in enumerate(zip(images, edge.obs_shape)):
+        padding = [(0, 0), *((0, max(36 - side, 0)) for side in shape[1:])]
+        parts[f"image{number}"] = np.pad(image.reshape(shape), padding).astype(np.uint8 if edge.bytes else np.float32)
+    return parts
+
+
+def with_images(edge: common.Edge) -> gym.Env:
+    parts = split(edge, edge.arrange(np.zeros(len(edge.order))))
+    bounds: Any = {key: (0, 255) if x.dtype == np.uint8 else (-np.inf, np.inf) for key, x in parts.items()}
+    space = gym.spaces.Dict({key: gym.spaces.Box(*bounds[key], x.shape, x.dtype.type) for key, x in parts.items()})
+    return gym.wrappers.TransformObservation(edge.env, lambda obs: split(edge, edge.observation(obs)), space)
 
 
 class Peer:
@@ -29,15 +49,20 @@ class Peer:
         from stable_baselines3.common.vec_env import VecNormalize
 
         self.edge = edge
-        self.envs: Any = VecNormalize(make_vec_env(lambda: common.make_env(args).env, seed=args.seed))
-        self.model = PPO("MlpPolicy", self.envs, seed=args.seed, device="cpu")
+        wrap: Any = with_images if edge.images else lambda ours: ours.env
+        envs = make_vec_env(lambda: wrap(common.make_env(args)), seed=args.seed)
+        self.envs: Any = VecNormalize(envs, norm_obs=not edge.images)
+        policy = "MultiInputPolicy" if edge.images else "MlpPolicy"
+        floats = {"normalize_images": False} if edge.images and not edge.bytes else None  # or it takes them for vectors
+        self.model = PPO(policy, self.envs, policy_kwargs=floats, seed=args.seed, device="cpu")
 
     def parameters(self) -> Any:
         return self.model.policy.parameters()
 
     def act(self, obs: torch.Tensor, state: None, sample: bool) -> tuple[torch.Tensor, None]:
-        actions, _ = self.model.predict(self.envs.normalize_obs(obs.numpy()), deterministic=not sample)
-        return torch.as_tensor(self.edge.from_env(actions)), state
+        seen = split(self.edge, obs[0].numpy()) if self.edge.images else self.envs.normalize_obs(obs[0].numpy())
+        actions, _ = self.model.predict(seen, deterministic=not sample)
+        return torch.as_tensor(self.edge.from_env(actions[None])), state
 
 
 def train(args: Args) -> tuple[Peer, dict[str, Any]]:

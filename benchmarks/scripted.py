@@ -31,6 +31,13 @@ def fetch(frame: np.ndarray) -> int:
     return 3
 
 
+def approach(obs: dict[str, np.ndarray]) -> int:
+    """Camera, as a Dict: step towards the red square, along the axis on which it is further away."""
+    offset = np.argwhere(obs["image"][..., 0] == 255).min(0) + 2 - 16 * (obs["state"] + 1)
+    axis = int(abs(offset[1]) > abs(offset[0]))
+    return 2 * axis + int(offset[axis] < 0)
+
+
 def roll(obs: np.ndarray) -> np.ndarray:
     """PointMaze: head for the next cell along the U, and in the goal's cell for the goal."""
     _, goal, position, velocity = obs.reshape(4, 2)
@@ -93,11 +100,13 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "roll": (f"{TASK}PointMaze-v0", roll),
     "land": ("LunarLander-v3", land),
     "fetch": (f"{TASK}Fetch-v0", fetch),
+    "approach": (f"{TASK}Camera-v0", approach),
     "detour": (f"{TASK}Detour-v0", Detourer()),
     "turn": (f"{TASK}TMaze-v0", Turner()),
     "park": (f"{TASK}Blink-v0", Parker()),
 }
 EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10
+EPISODES |= {"approach": 1000}
 
 
 def record(name: str, path: str | Path, episodes: int | None = None) -> None:

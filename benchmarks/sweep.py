@@ -3,7 +3,6 @@
 python -m benchmarks.sweep --only hopper --workers 2
 """
 
-import contextlib
 import fnmatch
 import hashlib
 import json
@@ -12,8 +11,7 @@ import shlex
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from concurrent.futures import Executor, ThreadPoolExecutor, as_completed
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +19,12 @@ import filelock
 import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from tqdm import tqdm
 
 import common
 from benchmarks import scripted
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, Experiment
 from benchmarks.patching import ROOT, patched_copy
+from tools.sweep import finish_run, run_all
 
 RESULTS, RUNS = ROOT / "benchmarks" / "results", ROOT / "runs" / "benchmarks"
 
@@ -49,12 +47,8 @@ def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
     folder = stopped[0] if stopped else Path(tempfile.mkdtemp(prefix=prefix, dir=parent))
     path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
     program = ["-m", script] if "." in script else [path]  # a peer is a module of this package
-    settings = ["--resume", folder] if stopped else [*given, "--run-dir", folder, "--seed", seed]
-    argv = [sys.executable, *program, *settings, "--eval-episodes", experiment.episodes]
-    with (folder / "output.txt").open("a") as log:
-        if subprocess.run([*map(str, [*argv, "--device", "cpu", *flags])], cwd=ROOT, stdout=log, stderr=log).returncode:
-            ending = "\n".join(Path(log.name).read_text(errors="replace").splitlines()[-3:])
-            raise RuntimeError(f"{log.name} on {platform.node()} ends:\n{ending}")
+    words = [*program, *given, "--seed", seed, "--eval-episodes", experiment.episodes, "--device", "cpu", *flags]
+    finish_run(list(map(str, words)), folder, ROOT)
     return folder
 
 
@@ -105,9 +99,12 @@ def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     """What a worker does. The record comes back as a value, not as a file."""
     recording = RUNS / f"{name}__{seed}.npz"
     flags = ["--save-demos", recording, "--overwrite"] if experiment.travels else []
-    record, folder = provenance(), run(name, experiment, seed, *flags)
-    if experiment.travels:
-        record["distance"] = humanoid_distance(recording)
+    record = provenance()
+    folder = run(name, experiment, seed, *flags)
+    return record_of(folder, record | ({"distance": humanoid_distance(recording)} if experiment.travels else {}))
+
+
+def record_of(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     result = json.loads((folder / "result.json").read_text("utf-8"))
     returns = np.array(result["eval_returns"])
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}
@@ -136,27 +133,6 @@ def random_return(env_id: str) -> float:
     return json.loads(path.read_text("utf-8"))["return"]
 
 
-@contextlib.contextmanager
-def executor(workers: int, scheduler: str | None) -> Iterator[Executor]:
-    if scheduler is None:  # each thread only waits for its run's process
-        common.require(workers >= 1, f"--workers is {workers}; it must be 1 or more.")
-        pool = ThreadPoolExecutor(workers)
-        try:
-            yield pool
-        finally:
-            pool.shutdown(cancel_futures=True)
-        return
-    try:
-        from distributed import Client
-
-        client = Client(scheduler)
-    except (ImportError, OSError, ValueError) as error:
-        advice = 'It needs pip install ".[cluster]" and a running Dask scheduler.'
-        raise common.InputError(f"Cannot use --scheduler {scheduler}: {error}. {advice}") from None
-    with client:
-        yield client.get_executor(pure=False)
-
-
 def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None:
     """Run what is not yet measured. To measure something again, delete its files in benchmarks/results.
 
@@ -167,17 +143,11 @@ def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None
     """
     jobs = {f"{name}__{seed}": (name, x, seed) for name, x in EXPERIMENTS.items() for seed in x.seeds}
     common.require(chosen := fnmatch.filter(jobs, f"*{only}*"), f"No experiment's NAME__SEED holds {only}.")
-    due, failed = [job for job in chosen if not (RESULTS / f"{job}.json").exists()], 0
-    with executor(workers, scheduler) as pool, tqdm(total=len(due), unit="run", disable=None) as bar:
-        for later in (False, True):  # a run that starts from another comes after it
-            futures = {pool.submit(measure, *jobs[job]): job for job in due if ("%" in jobs[job][1].command) == later}
-            for future in as_completed(futures):
-                if error := future.exception():
-                    tqdm.write(f"{futures[future]} failed: {error}", file=sys.stderr)
-                    failed += 1
-                else:
-                    save(futures[future], future.result())
-                bar.update()
+    due = [job for job in chosen if not (RESULTS / f"{job}.json").exists()]
+    failed = 0
+    for later in (False, True):  # a run that starts from another comes after it
+        batch = {job: partial(measure, *jobs[job]) for job in due if ("%" in jobs[job][1].command) == later}
+        failed += run_all(batch, save, workers, scheduler)
     sys.exit(1 if failed else 0)
 
 

@@ -48,6 +48,29 @@ def point_maze(**kwargs: Any) -> gym.Env:
     return FlattenObservation(gym.make("PointMaze_UMaze-v3", continuing_task=False, **kwargs).unwrapped)
 
 
+class PressFire(gym.Wrapper):
+    """Presses FIRE at the start, and after a life is lost. Breakout, for one, waits for that for ever."""
+
+    def __init__(self, env: gym.Env) -> None:
+        super().__init__(env)
+        self.fire = env.get_wrapper_attr("get_action_meanings")().index("FIRE")
+
+    def reset(self, **kwargs: Any) -> Any:
+        self.env.reset(**kwargs)
+        obs, self.owed, _, _, info = self.env.step(self.fire)  # its points are paid with the next step's
+        self.lives = info["lives"]
+        return obs, info
+
+    def step(self, action: Any) -> Any:
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        reward, self.owed = float(reward) + float(self.owed), 0
+        if info["lives"] < self.lives and not (terminated or truncated):
+            obs, more, terminated, truncated, info = self.env.step(self.fire)
+            reward += float(more)
+        self.lives = info["lives"]
+        return obs, reward, terminated, truncated, info
+
+
 def atari(game: str, screen_size: int = 84, repeat_action_probability: float = 0, **kwargs: Any) -> gym.Env:
     """A game as Mnih et al. 2015 show it: the last 4 grey pictures, one for every 4 frames, which is one step.
 
@@ -57,8 +80,10 @@ def atari(game: str, screen_size: int = 84, repeat_action_probability: float = 0
     ale = import_extra("ale_py", "atari")
     ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)  # or it prints its name for every copy
     kwargs |= {"frameskip": 1, "obs_type": "grayscale", "repeat_action_probability": repeat_action_probability}
-    env = gym.make(f"ALE/{game}-v5", **kwargs).unwrapped
-    env = FrameStackObservation(AtariPreprocessing(env, screen_size=screen_size), 4)
+    env: Any = gym.make(f"ALE/{game}-v5", **kwargs).unwrapped
+    actions = env.get_action_meanings()
+    env = AtariPreprocessing(env, screen_size=screen_size)
+    env = FrameStackObservation(PressFire(env) if "FIRE" in actions else env, 4)
     env.metadata = {**env.metadata, "render_fps": 15}  # the console shows 60 frames a second
     return env
 
@@ -336,6 +361,71 @@ class Blink(gym.Env):
         return np.array([*self.position, *(self.goal * shown), shown], np.float32)
 
 
+class Reach(gym.Env):
+    """Move a hand to a goal and stay there. Nothing terminates, and a good policy's actions are mostly tiny."""
+
+    observation_space = Box(-np.inf, np.inf, (9,))
+    action_space = Box(-1, 1, (3,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.position = np.zeros(3)
+        self.velocity = np.zeros(3)
+        self.goal = self.np_random.uniform(-0.15, 0.15, 3)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.velocity = 0.2 * self.velocity + 0.027 * action
+        self.position = (self.position + self.velocity).clip(-0.5, 0.5)
+        there = bool(np.linalg.norm(self.position - self.goal) < 0.05)
+        return self.observe(), there - 1.0, False, False, {"is_success": there}
+
+    def observe(self) -> np.ndarray:
+        return np.concatenate([self.position, self.velocity, self.goal], dtype=np.float32)
+
+
+class Camera(gym.Env):
+    """Walk to a red square on a noisy floor. The walker is a green square, but as a Dict it is only in the vector.
+
+    The `form` is dict, bytes, float, or stacked, which shows the last two frames of bytes.
+    """
+
+    action_space = Discrete(4)
+    MOVES = np.array([[1, 0], [-1, 0], [0, 1], [0, -1]])
+
+    def __init__(self, form: str = "dict") -> None:
+        self.form = form
+        picture = Box(0, 255, (32, 32, 3), np.uint8)
+        both = gym.spaces.Dict(image=picture, state=Box(-1, 1, (2,)))
+        self.observation_space: Any = {"bytes": picture, "float": Box(0, 1, (32, 32, 3)), "dict": both}[form]
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self.walker = self.np_random.integers(2, 30, 2)
+        self.goal = self.np_random.integers(2, 30, 2)
+        self.floor = self.np_random.integers(0, 60, (32, 32, 3), np.uint8)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        before = abs(self.walker - self.goal).sum()
+        self.walker = np.clip(self.walker + 2 * self.MOVES[action], 2, 29)
+        apart = abs(self.walker - self.goal)
+        there = bool(apart.max() <= 2)
+        return self.observe(), float(0.05 * (before - apart.sum()) - 0.02 + there), there, False, {"is_success": there}
+
+    def observe(self) -> Any:
+        picture = self.floor.copy()
+        for colour, (row, column) in enumerate([self.goal] if self.form == "dict" else [self.goal, self.walker]):
+            picture[row - 2 : row + 2, column - 2 : column + 2, colour] = 255
+        if self.form == "dict":
+            return {"image": picture, "state": (self.walker / 16 - 1).astype(np.float32)}
+        return (picture / 255).astype(np.float32) if self.form == "float" else picture
+
+
+def camera(form: str = "dict") -> gym.Env:
+    return FrameStackObservation(Camera("bytes"), 2) if form == "stacked" else Camera(form)
+
+
 class BestReward(gym.Wrapper):
     """gym-pusht's Push-T, in which an episode's return is its highest reward, as Chi et al. 2023 score it."""
 
@@ -363,6 +453,7 @@ def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> N
 
 register("Atari-v0", atari, 27_000, game="Pong")  # 108,000 frames, or half an hour of play
 register("Blink-v0", Blink, 60)
+register("Camera-v0", camera, 30)
 register("CashOut-v0", CashOut, 2)
 register("Detour-v0", Detour, 100)
 register("Dot-v0", Dot)
@@ -371,6 +462,7 @@ register("LatePay-v0", LatePay)
 register("Pillar-v0", Pillar, 100)
 register("PointMaze-v0", point_maze, 300)
 register("PushT-v0", BestReward, 300)
+register("Reach-v0", Reach, 50)
 register("Recall-v0", Recall)
 register("TMaze-v0", TMaze, 50)
 register("FrozenLakeNoSlip-v1", lambda: gym.make("FrozenLake-v1", is_slippery=False).unwrapped, 100)

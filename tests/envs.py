@@ -22,6 +22,13 @@ OBSERVATIONS = {
     "grey": Box(0, 255, (5, 4), np.uint8),
     "float_image": Box(0, 1, (16, 16, 1)),
     "camera": Dict({"image": Box(0, 255, (16, 16, 1), np.uint8), "state": Box(-1, 1, (2,))}),
+    "robot": Dict(
+        angles=Box(-1, 1, (3,)),
+        depth=Box(0, 5, (16, 18)),
+        grip=Discrete(2),
+        stack=Box(0, 255, (2, 16, 16, 3), np.uint8),
+        wrist=Box(0, 255, (17, 33, 3), np.uint8),
+    ),
     "wide": Box(0, 255, (40, 42), np.uint8),
     "sequence": Sequence(Discrete(2)),
 }

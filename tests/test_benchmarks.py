@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks import aggregate, patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
+from benchmarks import patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
@@ -75,14 +75,6 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
     assert report.sooner().splitlines()[2].endswith(ratio)
     assert report.seconds("ppo", "theirs") == ("over 7" if "over" in ratio else "10")
-
-
-def test_the_interquartile_mean_ignores_outliers_and_its_interval_resamples_seeds_but_not_tasks():
-    assert aggregate.interquartile_mean(np.array([900, 2, -50, 3, 0, 6, 7, 1])) == 3
-    assert aggregate.bootstrap_interval(np.repeat([[1.0], [2], [4], [90]], 3, axis=1)).tolist() == [3, 3]
-    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 3]])).tolist() == [0, 3]  # all 3s in 1 draw of 27
-    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 0, 4]])).tolist() == [0, 4]  # three or more in 13 of 256
-    assert aggregate.bootstrap_interval(np.array([[0.0, 0, 0, 0, 3]])).tolist() == [0, 2]  # four or more in 21 of 3125
 
 
 def test_a_ratio_sets_like_actions_beside_like(monkeypatch):

@@ -85,6 +85,7 @@ def names(session):
         pytest.param("channels_last", "box", marks=slow),
         pytest.param("channels_first", "box", marks=slow),
         pytest.param("grey", "box", marks=slow),
+        pytest.param("robot", "box", marks=slow),
     ],
 )
 def test_every_kind_of_space(obs, actions):

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 from algos import a2c, ppo
-from tests.helpers import curve, main, refused, shell, toy, train
+from tests.helpers import curve, edited, main, refused, shell, toy, train
 from tools import plot as tool
 from tools.plot import draw, plot, pool
 
@@ -41,8 +40,8 @@ def test_a_run_counts_only_where_it_has_been():
     band = pool([SHORT, LONG])
     assert band.steps.tolist() == [10, 20, 30, 40]
     assert band.mean.tolist() == [1, 2, 3, 7]
-    assert band.low.tolist() == [1, 1, 1, 7]
-    assert band.high.tolist() == [1, 3, 5, 7]
+    assert band.least.tolist() == band.low.tolist() == [1, 1, 1, 7]
+    assert band.most.tolist() == band.high.tolist() == [1, 3, 5, 7]
     assert band.runs.tolist() == [1, 2, 2, 1]
 
 
@@ -65,10 +64,20 @@ def test_runs_that_differ_are_told_apart_by_their_labels():
     assert groups(runs, ignore=("gamma",)) == {(spaces, "ppo.py"): 3} | others
 
 
-def test_an_edited_copy_is_not_pooled_with_the_original():
-    shutil.copytree(run("ours"), "theirs")
-    torch.save(torch.load("ours/checkpoint.pt") | {"script": "/idea/ppo.py"}, "theirs/checkpoint.pt")
-    assert [label for _, label in groups(["ours", "theirs"])] == ["ppo.py", "/idea/ppo.py"]
+def test_runs_of_other_code_are_other_groups_though_the_file_is_the_same():
+    tanh = [run(f"tanh{seed}", edited(ppo, lambda text: text), seed=seed) for seed in (1, 2)]
+    relu = run("relu", edited(ppo, lambda text: text.replace("nn.Tanh()", "nn.ReLU()")))
+    found = groups([*tanh, relu])
+    assert list(found.values()) == [2, 1] and all(label.startswith("idea.py@") for _, label in found)
+    named = groups([*tanh, relu], labels=("tanh", "=ReLU"))
+    assert [(label, count) for (_, label), count in named.items()] == [("tanh", 2), ("'=ReLU", 1)]
+    with refused("--labels needs"):
+        groups([*tanh, relu], labels=("tanh",))
+
+
+def test_the_band_is_the_interval_of_the_mean_and_not_the_range():
+    band = pool([np.array([[1, score]]) for score in (0, 0, 0, 0, 5)])  # three 5s or more in 181 draws of 3125
+    assert (band.low[0], band.mean[0], band.high[0], band.most[0]) == (0, 1, 3, 5)
 
 
 def test_a_resumed_run_is_one_curve_without_the_points_that_were_lost():
@@ -112,6 +121,7 @@ def test_the_picture_shows_the_pooled_curves():
     pytest.importorskip("matplotlib")
     figure = draw({"one": {"a": [SHORT], "b": [SHORT, LONG]}, "two": {"b": [LONG[:1]]}}, "return")
     one, two = figure.axes
+    assert (two.get_xlabel(), two.get_ylabel()) == ("step", "return")
     *_, dotted, solid = one.lines
     assert dotted.get_xydata().tolist() == [[10, 1], [20, 2], [30, 3], [40, 7]]
     assert solid.get_xydata().tolist() == [[20, 2], [30, 3]]

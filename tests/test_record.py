@@ -96,7 +96,7 @@ def test_scripts_read_back_what_the_controller_saw_and_did(obs):
     edge = common.make_env(args)
     demos = common.load_demos(args, edge)
     assert all(x in edge.observation_space for x in seen)
-    expected = [x.transpose(2, 0, 1) if edge.is_image else gym.spaces.flatten(edge.observation_space, x) for x in seen]
+    expected = [gym.spaces.flatten(edge.observation_space, x.transpose(2, 0, 1) if edge.images else x) for x in seen]
     np.testing.assert_allclose(demos.obs, expected, rtol=1e-6)
     np.testing.assert_allclose(demos.actions[:2], [[1, 1, 1, 0], [-1, -1, -1, 0]], atol=1e-6)
     assert demos.successors()[1].all()

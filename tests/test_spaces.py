@@ -55,7 +55,7 @@ def test_other_spaces_are_refused_by_name(script, spaces, named):
 def test_images_arrive_as_bytes_with_channels_first(obs):
     raw = OBSERVATIONS[obs].sample()
     expected = {"channels_last": np.moveaxis(raw, -1, 0), "channels_first": raw, "grey": raw[None]}[obs]
-    np.testing.assert_array_equal(edge(obs=obs).observation(raw), expected, strict=True)
+    np.testing.assert_array_equal(edge(obs=obs).observation(raw), expected.ravel(), strict=True)
 
 
 def test_discrete_actions_keep_their_start():

@@ -92,8 +92,8 @@ def test_an_atari_step_is_four_frames_and_shows_the_last_four_pictures():
     pictures, ale = [env.reset(seed=0)[0][-1]], env.unwrapped.ale
     console = gym.make("ALE/Pong-v5", frameskip=1, repeat_action_probability=0, obs_type="grayscale")
     console.reset(seed=0)
-    for _ in range(ale.getEpisodeFrameNumber()):  # the random wait at the start
-        console.step(0)
+    for action in [0] * (ale.getEpisodeFrameNumber() - 4) + [1] * 4:  # the random wait at the start, and FIRE
+        console.step(action)
     points = 0
     for action in np.random.default_rng(0).integers(6, size=100):
         obs, reward, terminated, *_ = env.step(action)
@@ -110,8 +110,16 @@ def test_ppo_takes_an_atari_game_as_images_and_counts_steps_not_frames():
     pytest.importorskip("ale_py")
     settings = {"env_kwargs": '{"game": "Breakout"}', "eval_episodes": 0, "run_dir": "run"}
     agent, result = train(ppo, env_id="benchmarks.tasks:Atari-v0", **settings)
-    assert result["steps"] == 32 and agent.logit_mask.shape == (1, 4) and agent.actor[0].in_channels == 4
-    assert agent.obs_stats.count == (32 + 16) * 4 * 84 * 84  # the first rollout only gives statistics
+    assert result["steps"] == 32 and agent.logit_mask.shape == (1, 4) and agent.actor[0].shapes == [(4, 84, 84)]
+    assert agent.obs_stats.count == 32 + 16  # the first rollout only gives statistics
+
+
+@pytest.mark.slow
+def test_a_game_that_waits_for_fire_goes_on_without_the_policys_help():
+    pytest.importorskip("ale_py")
+    env = gym.make("Atari-v0", game="Breakout", screen_size=10)
+    env.reset(seed=0)
+    assert any(env.step(0)[2] for _ in range(1000))  # all five balls are served, and lost
 
 
 @pytest.mark.slow

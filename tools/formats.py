@@ -34,8 +34,9 @@ def _describe(data: dict[str, np.ndarray], path: Path, knows_env: bool) -> None:
     if knows_env:
         terminated = data["terminations"].sum()
         print(f"  {terminated} terminated, {len(ends) - terminated} truncated")
-    for key in ("observations", "actions"):
-        x = data[key]
+    obs = data["observations"]
+    parts = {f"observations/{name}": obs[name] for name in obs.dtype.names or ()} or {"observations": obs}
+    for key, x in (parts | {"actions": data["actions"]}).items():
         print(f"  {key} {x.dtype} {x.shape[1:]}, from {x.min():.3g} to {x.max():.3g}")
     if "rewards" in data and len(ends):
         print(f"  mean return {data['rewards'][: ends[-1]].sum(dtype=float) / len(ends):.5g}")

@@ -88,6 +88,7 @@ def read(
         late: whether each row's observation was logged after its action
     """
     space = env.observation_space if env else None
+    record = env.record_type if env else None
     limit = (env and env.spec.max_episode_steps) or math.inf
     table = roles.Roles(named or {}, space)
     stored: dict[str, containers.Stored] = {}
@@ -95,10 +96,10 @@ def read(
         with containers.open_arrays(path, settings["max_demo_gb"], table.role_of) as stored:
             data, ignored = table.load(stored, settings["max_demo_gb"])
         data = stacks.unstack(data, space, limit)
-        data = roles.join_parts(data, space)
+        data = roles.join_parts(data, space, record)
         shapes = {name: stored[name].shape for name in ignored}
         data = episodes.to_our_layout(data, limit, shapes, late, table.names_the_ends)
-        data = roles.fit_to_space(data, space)
+        data = roles.fit_to_space(data, space, record)
         if env:
             roles.require_actions_fit(data["actions"], env.action_space)
             _tell_differences(data, path, settings, env)

@@ -164,8 +164,25 @@ def _flattened(x: np.ndarray, space: Any, name: str) -> np.ndarray:
     return np.array([gym.spaces.flatten(space, row) for row in rows])
 
 
-def join_parts(data: Arrays, space: Any) -> Arrays:
-    """Each kind of observation as one array, with any parts side by side in the env's order."""
+def _packed(pieces: list[np.ndarray], spaces: dict[str, Any], record: np.dtype) -> np.ndarray:
+    """Each part's flat rows side by side, as the bytes of these records. So an image never becomes floats."""
+    columns = []
+    for x, (path, part), name in zip(pieces, spaces.items(), record.names or ()):
+        _require_finite(x, path)
+        x = _flattened(x, part, path) if isinstance(part, gym.spaces.Box) else x
+        columns.append(np.ascontiguousarray(x, record[name].base).view(np.uint8))
+    return np.hstack(columns)
+
+
+def _require_finite(x: np.ndarray, name: str) -> None:
+    require(-3e38 < float(x.min()) <= float(x.max()) < 3e38, f"{name} holds NaN or infinite values.")
+
+
+def join_parts(data: Arrays, space: Any, record: np.dtype | None) -> Arrays:
+    """Each kind of observation as one array, with any parts side by side in the env's order.
+
+    If the env's observations are kept as a `record` each, a row holds that record's bytes.
+    """
     data = dict(data)
     wanted = list(parts(space, "observations"))
     if len(wanted) > 1 and "observations" in data and "format_version" not in data:
@@ -173,11 +190,16 @@ def join_parts(data: Arrays, space: Any) -> Arrays:
     for role in OBSERVED:
         found = {path: data.pop(path) for path in sorted(data) if path.startswith(f"{role}/")}
         spaces = parts(space, role)
+        if record and role in data and data[role].size:
+            flat = _as_members(data[role], gym.spaces.Box(0, 1, (gym.spaces.flatdim(space),)), role)
+            ends = np.cumsum([gym.spaces.flatdim(part) for part in spaces.values()])
+            data[role] = _packed(np.split(flat, ends[:-1], axis=1), spaces, record)
         if not found or role in data:
             continue
         require(len({len(x) for x in found.values()}) == 1, f"the parts of its {role} differ in their rows.")
         if role not in spaces and spaces.keys() <= found.keys():
-            data[role] = np.hstack([_flattened(found[path], part, path) for path, part in spaces.items()])
+            pieces = [_flattened(found[path], part, path) for path, part in spaces.items()]
+            data[role] = _packed(pieces, spaces, record) if record else np.hstack(pieces)
         elif space is None:  # good enough to describe the file
             data[role] = np.hstack([x.reshape(len(x), -1) for x in found.values()])
         elif role in spaces and len(found) == 1:
@@ -187,13 +209,13 @@ def join_parts(data: Arrays, space: Any) -> Arrays:
     return data
 
 
-def fit_to_space(data: Arrays, space: Any) -> Arrays:
-    """The observations as the env gives them, but with a Dict or Tuple flat."""
+def fit_to_space(data: Arrays, space: Any, record: np.dtype | None) -> Arrays:
+    """The observations as the env gives them, but with a Dict or Tuple flat, or as a `record` each."""
     for name in [name for name in ("observations", "final_observations", "actions", "rewards") if name in data]:
-        require(
-            -3e38 < float(data[name].min()) <= float(data[name].max()) < 3e38, f"{name} holds NaN or infinite values."
-        )
-        if name in OBSERVED and space is not None:
+        _require_finite(data[name], name)
+        if name in OBSERVED and record:
+            data[name] = np.ascontiguousarray(data[name]).view(record)[:, 0]
+        elif name in OBSERVED and space is not None:
             flat = gym.spaces.Box(0, 1, (gym.spaces.flatdim(space),)) if space.shape is None else space
             data[name] = _as_members(data[name], flat, name)
     return data
