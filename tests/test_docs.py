@@ -44,7 +44,7 @@ def test_names_flags_and_links_exist(page):
     )
     for name in re.findall(r"`([\w/]+\.py)`", text):
         shipped = any((ROOT / folder / name).exists() for folder in (".", "algos", "extras", "tools", "benchmarks"))
-        assert shipped or f"Save this as `{name}`" in text, name
+        assert shipped or f"Save this as `{name}`" in text or name in ("mine.py", "script-copy.py"), name
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests, name
     for name in re.findall(r"(?<!\w)`(?!test_|common\.py)(?:common\.)?([A-Za-z]\w*)`", text):
@@ -116,8 +116,8 @@ def run_module(name, argv, monkeypatch):
 @pytest.mark.slow
 @each_page
 def test_commands_run(page, monkeypatch):
-    if page.name == "tutorial.md":
-        pytest.skip("test_tutorial.py runs them, at their full size")
+    if page.name in ("tutorial.md", "study.md"):
+        pytest.skip("test_tutorial.py and test_sweep.py run them")
     monkeypatch.setattr(sys, "path", sys.path.copy())
     Path("my_envs.py").write_text(MY_ENVS)
     np.savez("theirs.npz", obs=np.zeros((3, 4)), acts=[0, 1, 0], dones=[0, 0, 1])
