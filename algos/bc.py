@@ -7,8 +7,8 @@ policy does their mean. bc_flow.py does one of them.
     loss = -log π(a|s)                              (s, a) is one of the expert's steps
 
 Departures from plain maximum likelihood. Observations are standardised by the expert's statistics. The σ of
-continuous actions is not learned, so that a script which goes on from this one has noise to explore with. The step
-size falls to zero, so that the policy settles.
+continuous actions is not learned, but set to a share of the spread of the expert's actions, so that a script which
+goes on from this one has noise to explore with. The step size falls to zero, so that the policy settles.
 
     python algos/bc.py --env-id Hopper-v4
     python algos/ppo.py --init-from RUN
@@ -34,6 +34,7 @@ if _nearby and __package__ != "plainrl.algos":
 else:
     from plainrl import common  # type: ignore[no-redef]
 
+NOISE_SHARE = 0.6  # a clone's σ, as a share of the spread of the expert's actions
 LEAST_UPDATES = 5_000  # by default, however small the file
 UPDATES_PER_ROOT = 50  # and this many times the square root of its steps, for a larger one
 
@@ -44,7 +45,9 @@ class Args(common.DemoArgs):
     batch_size: common.Count = 256  # B, the expert's steps in each
     learning_rate: common.Positive = 1e-2  # Adam's first step size
     hidden_size: common.Count = 64  # units in each hidden layer
-    init_log_std: float | None = None  # log σ of continuous actions at first, if not -0.5 or the --init-from run's
+    init_log_std: float | None = (
+        None  # log σ of continuous actions, if not fitted to the expert, or the --init-from run's
+    )
 
 
 class Gaussian(NamedTuple):
@@ -188,6 +191,14 @@ def total_updates(steps: int, args: Args) -> int:
     return enough if args.updates is None else args.updates
 
 
+@torch.no_grad()
+def fit_std(agent: Agent, demos: common.Demos, args: Args) -> None:
+    """A clone's noise to explore with, in the expert's units. A beginner's σ would ruin a precise controller."""
+    if not agent.discrete and args.init_log_std is None:
+        spread = torch.as_tensor(demos.actions[demos.kept].std(0))  # [A]
+        agent.log_std.copy_((NOISE_SHARE * spread).clamp(min=0.01).log())
+
+
 def train(args: Args) -> tuple[Agent, dict[str, Any]]:
     device = common.setup(args)
     with common.Envs(args, 1) as envs:
@@ -204,6 +215,7 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
         elif args.init_from:  # a critic belongs to the policy that it was trained on
             checkpoint.load_policy(agent.critic)
         else:
+            fit_std(agent, demos, args)
             for obs, _ in demos.pieces(device):
                 agent.obs_stats.update(obs)
 

@@ -60,6 +60,7 @@ PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the sourc
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
     "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
+    "half": Experiment(f"ppo_lstm {TASK}CartPoleNoVelocity-v1 --total-timesteps 15000 --eval-sample", episodes=50),
     "reacher": Experiment("ppo --env-id Reacher-v4", episodes=25),
     "double": Experiment("ppo --env-id InvertedDoublePendulum-v4", episodes=10),
     "bipedal": Experiment("ppo --env-id BipedalWalker-v3 --total-timesteps 500000", episodes=10),
@@ -84,6 +85,11 @@ def with_cloning(name: str, experiment: Experiment) -> dict[str, Experiment]:
 def imitating(flags: str) -> Experiment:
     stated = 3761 if CILO in flags else None
     return Experiment(f"gail {flags}", "normalised", episodes=50, expert_return=stated)
+
+
+def going_on(script: str, start: str, measure: Literal["return", "success"], steps: int) -> Experiment:
+    command = f"{script} --init-from %{start} --total-timesteps {steps} --eval-every {steps // 10}"
+    return Experiment(command, measure, episodes=100 if measure == "success" else 20)
 
 
 def on_humanoid(script: str, flags: str = "") -> Experiment:
@@ -130,6 +136,9 @@ EXPERIMENTS = {
     "clone-pusht-flow": Experiment(f"bc_flow {PUSH_T}"),
     "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
     "clone-blink": Experiment(f"bc_lstm {TASK}Blink-v0 --demos @park", "success"),
+    "clone-reach": Experiment(f"bc {TASK}Reach-v0 --demos @reach", "success"),
+    "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
+    "clone-steady": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @steady", episodes=20),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
     "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
     "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
@@ -156,9 +165,11 @@ EXPERIMENTS = {
     **with_cloning("gail-unseen-double", imitating("--env-id InvertedDoublePendulum-v4 --demos @double")),
     **with_cloning("gail-unseen-bipedal", imitating("--env-id BipedalWalker-v3 --demos @bipedal")),
     **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", "success")),
-    "ppo-tuned": Experiment(
-        f"ppo {HOPPER} --init-from %gail-hopper --total-timesteps 100000 --gamma 0.997 --gae-lambda 0.98", episodes=50
-    ),
+    "handover-reach": going_on("ppo", "clone-reach", "success", 150_000),
+    "handover-blink": going_on("ppo_lstm", "clone-blink", "success", 60_000),
+    "handover-half": going_on("ppo_lstm", "clone-half", "return", 40_000),
+    "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 40_000),
+    "handover-hopper": going_on("ppo", "gail-hopper", "return", 150_000),
     **with_control("ppo_lstm-repeat", f"ppo_lstm {TASK}RepeatPreviousEasy-v0"),
     **with_control("ppo_lstm-position", f"ppo_lstm {TASK}PositionOnlyCartPoleEasy-v0"),
     **with_control("ppo_lstm-pendulum", f"ppo_lstm {TASK}PendulumNoVelocity-v1"),

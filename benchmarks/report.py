@@ -15,7 +15,6 @@ import common
 from benchmarks import curves, scripted
 from benchmarks.ablations import ABLATIONS
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
-from benchmarks.handover import FIRST_UPDATES, GOAL
 from benchmarks.sooner import CONTESTS
 from benchmarks.speed import RACES
 from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
@@ -218,14 +217,14 @@ def seconds(contest: str, side: str) -> str:
 
 
 def handover() -> str:
-    figures = []
-    for result in load("handover", (1, 2, 3)):
-        lowest = min(x for _, x in result["tuned"][:FIRST_UPDATES]) / result["clone"]
-        steps = [next((step for step, x in result[run] if x >= GOAL), np.inf) for run in ("tuned", "scratch")]
-        figures.append([result["expert_return"], result["clone"], lowest, *steps])
-    ratios = ["the clone is there already" if x[1] >= GOAL else number(x[3] / x[4]) for x in figures]
-    rows = [[seed, *map(number, x), ratio] for seed, x, ratio in zip("123", figures, ratios)]
-    return table(f"seed, expert, clone, lowest share of the clone's return, steps to {GOAL}, from scratch, ratio", rows)
+    """PPO from a trained policy. Its first evaluation falls in the critic's warm-up, and so is that policy's own."""
+    rows = []
+    for name, experiment in EXPERIMENTS.items():
+        if name.startswith("handover-") and load(name):
+            scores = np.array([result["evaluations"] for result in load(name)])[..., 1]  # [seeds, evaluations]
+            figures = [listed(scores[:, 0].tolist()), listed(scores.min(1).tolist()), summary(name)]
+            rows.append([f"`{pasteable(experiment)}`", experiment.measure, *figures])
+    return table("command, measure, first evaluation (by seed), lowest, final", rows)
 
 
 def resources() -> str:

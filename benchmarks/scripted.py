@@ -54,6 +54,23 @@ def land(obs: np.ndarray) -> int:
     return heuristic(LunarLander(), obs)
 
 
+def reach(obs: np.ndarray) -> np.ndarray:
+    """Reach: push in proportion to the distance that is left."""
+    return np.clip(6 * (obs[6:] - obs[:3]), -1, 1)
+
+
+class Balancer:
+    """CartPoleNoVelocity: a linear controller, which takes the velocities from the change since the last step."""
+
+    def reset(self) -> None:
+        self.last: np.ndarray | None = None
+
+    def __call__(self, obs: np.ndarray) -> int:
+        velocity = 0 * obs if self.last is None else (obs - self.last) / 0.02
+        self.last = obs.copy()
+        return int(obs @ [0.1, 10] + velocity @ [0.5, 2] > 0)
+
+
 class Detourer:
     """Detour: head for the disc, swerve round it late, on a side that a coin picks, and come back to the middle."""
 
@@ -101,12 +118,14 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "land": ("LunarLander-v3", land),
     "fetch": (f"{TASK}Fetch-v0", fetch),
     "approach": (f"{TASK}Camera-v0", approach),
+    "reach": (f"{TASK}Reach-v0", reach),
+    "steady": (f"{TASK}CartPoleNoVelocity-v1", Balancer()),
     "detour": (f"{TASK}Detour-v0", Detourer()),
     "turn": (f"{TASK}TMaze-v0", Turner()),
     "park": (f"{TASK}Blink-v0", Parker()),
 }
 EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10
-EPISODES |= {"approach": 1000}
+EPISODES |= {"approach": 1000, "reach": 5}
 
 
 def record(name: str, path: str | Path, episodes: int | None = None) -> None:

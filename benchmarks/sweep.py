@@ -110,6 +110,8 @@ def record_of(folder: Path, record: dict[str, Any]) -> dict[str, Any]:
     record |= {key: result[key] for key in ("steps", "expert_return", "versions")}
     success = np.mean(result.get("eval_successes", returns > 0))
     record |= {"return": returns.mean(), "success": success, "length": np.mean(result["eval_lengths"])}
+    evaluations = [learning_curve(folder, tag=f"eval/{x}") for x in ("success_rate", "episodic_return")]
+    record["evaluations"] = evaluations[0] or evaluations[1]
     record["resumed"] = len(list(folder.glob("events.*"))) > 1  # then its seed alone does not repeat it
     return record | {"seconds": round(result["seconds"]), "curve": learning_curve(folder)}
 

@@ -112,7 +112,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
             if key.endswith("stats.var"):  # RunningMeanStd had one epsilon for all readings
                 state.setdefault(key.removesuffix("var") + "eps", torch.full_like(state[key], 1e-8))
     saved["state"].get("discriminator", {}).pop("absorbing", None)  # a constant
-    if algo in ("ppo", "gail") and args.get("critic_learning_rate") is None:
+    if algo in ("ppo", "gail", "ppo_lstm") and args.get("critic_learning_rate") is None:
         _give_the_critic_a_group(saved)
 
     layout = saved["layout"]

@@ -10,7 +10,7 @@ import torch
 from gymnasium.spaces import Box, Discrete, MultiDiscrete, flatten
 
 import common
-from algos import bc, bc_flow, bc_lstm, ppo
+from algos import bc, bc_flow, bc_lstm, gail, ppo
 from benchmarks import scripted
 from extras.demos import OneHot
 from tests.helpers import CLONES, ROOT, curve, each, main, refused, toy, train
@@ -164,3 +164,12 @@ def test_a_million_options_are_refused_with_the_limit(side, monkeypatch):
 def test_an_extension_reaches_any_total(script):
     train(script, updates=30, run_dir="run")
     assert main(script, "--resume", "run", "--updates", 100)[1]["steps"] == 100
+
+
+@pytest.mark.parametrize("script", [bc, bc_lstm, gail], ids=["bc", "bc_lstm", "gail"])
+def test_a_clones_noise_is_in_its_experts_units(script):
+    actions = np.tile([[0.01, 0.05], [0.03, 0.05]], (10, 1))  # within bounds of 0.1, the first spreads by a tenth
+    np.savez("d.npz", observations=np.zeros((20, 3)), actions=actions, terminations=np.arange(20) % 5 == 4)
+    settings = toy("Spaces", actions="narrow") | {"demos": "d.npz", "bc_steps": 1, "total_timesteps": 0}
+    assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.06, 0.01], rel=1e-4)
+    assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]

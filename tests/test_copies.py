@@ -21,7 +21,8 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "discriminator_loss": [OFF_POLICY],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
-    "schedule": [{"a2c"}, TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
+    "schedule": [TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
+    "set_step_sizes": [{"a2c"}, {"gail"}, RECURRENT],  # likewise
     "surrogate": [RECURRENT],  # no penalty on means that are out of bounds
     "AbsorbingStates": [RECURRENT],  # its rows come from replaying sequences; the methods are compared
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
