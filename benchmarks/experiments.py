@@ -60,7 +60,7 @@ PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the sourc
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
     "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
-    "half": Experiment(f"ppo_lstm {TASK}CartPoleNoVelocity-v1 --total-timesteps 15000 --eval-sample", episodes=50),
+    "half": Experiment(f"ppo_lstm {TASK}CartPoleNoVelocity-v1 --total-timesteps 15000", episodes=50),
     "reacher": Experiment("ppo --env-id Reacher-v4", episodes=25),
     "double": Experiment("ppo --env-id InvertedDoublePendulum-v4", episodes=10),
     "bipedal": Experiment("ppo --env-id BipedalWalker-v3 --total-timesteps 500000", episodes=10),

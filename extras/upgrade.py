@@ -105,6 +105,7 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     """The run's spaces stay unknown, but for their sizes, and so do its code and its demonstrations."""
     algo = saved["algo"]
     args = saved["args"] = _LATER_FLAGS.get(algo, {}) | saved["args"]
+    args["eval_greedy"] = True
     if "paper" in args:  # its sizes are among the other settings already
         args["paper"] = False
     for state in saved["state"].values():
