@@ -112,16 +112,6 @@ class Hangs(Toy):
         return 1.0, False
 
 
-class NeedsNoise(Toy):
-    """An action earns 1 only if it differs from the one before."""
-
-    last = None
-
-    def play(self, action):
-        changed, self.last = action != self.last, action
-        return float(changed), False
-
-
 class Goal(Toy):
     """Episodes of 3 steps, of which every fourth is a success. Its info tells the step, in the same dictionary."""
 
@@ -154,5 +144,4 @@ class Painter(Toy):
 
 for env in (SignedSeeds, ReadsOptions, SlowToSeed, BadClose, Licensed, Grows, Scaled, Hangs, Goal, Painter):
     gym.register(f"{env.__name__}-v0", env, max_episode_steps=10)
-gym.register("NeedsNoise-v0", NeedsNoise, max_episode_steps=40)
 gym.register("OneWorld-v0", OneWorld, max_episode_steps=500)

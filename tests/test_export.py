@@ -21,8 +21,8 @@ slow = pytest.mark.slow
 
 
 def lively_run(script, **settings):
-    """A run whose policy has random weights, so that its actions vary and reach the bounds."""
-    train(script, run_dir="run", **settings)
+    """A run whose policy has random weights, so that its actions vary and reach the bounds. It does not sample."""
+    train(script, run_dir="run", **{"eval_greedy": True} | settings)
     saved = torch.load("run/checkpoint.pt")
     for key, weight in saved["state"]["agent"].items():
         if "weight" in key and weight.ndim > 1:
@@ -149,12 +149,32 @@ def test_checkpoints_of_the_first_release(script):
     assert_plays_alike(run, **({"plan": False} if script is tdmpc2 else {}))
 
 
+def many_actions(count=4000):
+    """The file's, for one observation."""
+    session = onnxruntime.InferenceSession("policy.onnx")
+    return session.run(["action"], {"observation": np.ones((count, 3), np.float32)})[0]
+
+
 @slow
-def test_a_run_that_was_scored_by_sampling_gets_a_note(capsys):
-    run = lively_run(ppo, eval_sample=True, **toy("Spaces", actions="box"))
+def test_discrete_actions_are_sampled_by_the_file_as_by_the_loaded_policy():
+    run = lively_run(ppo, eval_greedy=False, **toy("Spaces", actions="discrete"))
+    policy = load_policy(run)
+    expected = policy.agent.policy(torch.ones(1, 3)).log_p.exp().flatten().tolist()
+    assert max(expected) < 0.9, "a policy that is sure would prove little"
     export.export(run, "policy.onnx")
-    assert "most likely" in capsys.readouterr().err
-    assert_plays_alike(run, eval_sample=False)
+    for actions in (many_actions(), np.array([policy(np.ones(3)) for _ in range(4000)])):
+        counts = np.bincount(actions - policy.env.action_space.start, minlength=len(expected))
+        assert counts / 4000 == pytest.approx(expected, abs=0.04)
+    export.export(run, "policy.onnx", greedy=True)
+    assert_plays_alike(run, eval_greedy=True)
+
+
+@slow
+def test_a_run_that_was_scored_with_its_noise_is_exported_with_it():
+    train(ppo, eval_sample=True, init_log_std=-2, total_timesteps=0, run_dir="run", **toy("Spaces", actions="box"))
+    export.export("run", "policy.onnx")
+    scale = load_policy("run").env.action_scale
+    assert many_actions().std(0).ravel() == pytest.approx(np.exp(-2) * scale, rel=0.1)
 
 
 def edited_run(new):

@@ -17,7 +17,12 @@ RECALL = {"env_id": "benchmarks.tasks:Recall-v0", "env_kwargs": '{"length": 3}'}
 
 def score(script, rounds, **settings):
     rounds *= 3 if script is a2c else 1
-    settings = {"critic_learning_rate": 1e-2, "disc_learning_rate": 1e-2, "disc_steps": 4} | settings
+    settings = {
+        "critic_learning_rate": 1e-2,
+        "disc_learning_rate": 1e-2,
+        "disc_steps": 4,
+        "eval_greedy": True,
+    } | settings
     return np.mean(train(script, **SMALL | settings, total_timesteps=64 * rounds, epochs=rounds)[1]["eval_returns"])
 
 

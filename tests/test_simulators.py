@@ -97,11 +97,3 @@ def test_envpool_gives_humanoids_contact_forces():
         seen.append([envs.step(np.zeros((2, 17), np.float32))[0] for _ in range(15)])
     assert np.abs(seen[0][-1][:, -84:]).max() > 1
     np.testing.assert_allclose(*seen, atol=1e-2, rtol=1e-3)
-
-
-def test_a_policy_that_relies_on_its_noise_gets_a_note(capsys):
-    settings = simulator("NeedsNoise") | {"total_timesteps": 512, "num_steps": 128}
-    train(ppo, **settings, eval_sample=True)
-    assert capsys.readouterr().err == ""
-    train(ppo, **settings)
-    assert "--eval-sample" in capsys.readouterr().err
