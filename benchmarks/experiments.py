@@ -136,7 +136,7 @@ EXPERIMENTS = {
     "clone-pusht-flow": Experiment(f"bc_flow {PUSH_T}"),
     "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
     "clone-blink": Experiment(f"bc_lstm {TASK}Blink-v0 --demos @park", "success"),
-    "clone-reach": Experiment(f"bc {TASK}Reach-v0 --demos @reach", "success"),
+    "clone-reach": Experiment(f"bc {TASK}Reach-v0 --demos @reach --num-demos 5", "success"),
     "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
     "clone-steady": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @steady", episodes=20),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),

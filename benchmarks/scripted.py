@@ -59,6 +59,15 @@ def reach(obs: np.ndarray) -> np.ndarray:
     return np.clip(6 * (obs[6:] - obs[:3]), -1, 1)
 
 
+def hover(obs: np.ndarray) -> np.ndarray:
+    """Hover: hold the height by the total thrust, and tilt towards the origin by the difference."""
+    x, z, tilt, x_velocity, z_velocity, spin = obs
+    wanted_tilt = np.clip(0.4 * x + 0.35 * x_velocity, -0.5, 0.5)
+    thrust = 9.81 - 6 * z - 4 * z_velocity
+    torque = 15 * (wanted_tilt - tilt) - 3 * spin
+    return np.array([thrust - torque, thrust + torque], np.float32).clip(0, 20) / 2
+
+
 class Balancer:
     """CartPoleNoVelocity: a linear controller, which takes the velocities from the change since the last step."""
 
@@ -119,13 +128,15 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "fetch": (f"{TASK}Fetch-v0", fetch),
     "approach": (f"{TASK}Camera-v0", approach),
     "reach": (f"{TASK}Reach-v0", reach),
+    "hover": (f"{TASK}Hover-v0", hover),
+    "pump": ("Acrobot-v1", lambda obs: 2 * int(obs[5] >= 0)),  # pushes the way its second joint turns
     "steady": (f"{TASK}CartPoleNoVelocity-v1", Balancer()),
     "detour": (f"{TASK}Detour-v0", Detourer()),
     "turn": (f"{TASK}TMaze-v0", Turner()),
     "park": (f"{TASK}Blink-v0", Parker()),
 }
 EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10
-EPISODES |= {"approach": 1000, "reach": 5}
+EPISODES |= {"approach": 1000, "reach": 50}
 
 
 def record(name: str, path: str | Path, episodes: int | None = None) -> None:

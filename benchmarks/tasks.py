@@ -384,6 +384,30 @@ class Reach(gym.Env):
         return np.concatenate([self.position, self.velocity, self.goal], dtype=np.float32)
 
 
+class Hover(gym.Env):
+    """A planar quadrotor must reach the origin and hold it. A good policy spends most steps at rest.
+
+    An observation is its position (x, z) and tilt, and their velocities. An action is the two rotors' thrusts.
+    """
+
+    observation_space = Box(-np.inf, np.inf, (6,))
+    action_space = Box(0, 10, (2,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.state = self.np_random.uniform(-1, 1, 6) * [0.5, 0.5, 0.2, 0.2, 0.2, 0.2]
+        return self.state.astype(np.float32), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        thrust = action.sum()
+        tilt = self.state[2]
+        acceleration = [-thrust * np.sin(tilt), thrust * np.cos(tilt) - 9.81, 4 * (action[1] - action[0])]
+        self.state[3:] += 0.03 * np.array(acceleration)
+        self.state[:3] += 0.03 * self.state[3:]
+        lost = bool(abs(self.state[:3]).max() > 1.5)
+        return self.state.astype(np.float32), float(np.exp(-2 * np.hypot(*self.state[:2]))), lost, False, {}
+
+
 class Camera(gym.Env):
     """Walk to a red square on a noisy floor. The walker is a green square, but as a Dict it is only in the vector.
 
@@ -458,6 +482,7 @@ register("CashOut-v0", CashOut, 2)
 register("Detour-v0", Detour, 100)
 register("Dot-v0", Dot)
 register("Fetch-v0", Fetch, 40)
+register("Hover-v0", Hover, 400)
 register("LatePay-v0", LatePay)
 register("Pillar-v0", Pillar, 100)
 register("PointMaze-v0", point_maze, 300)
