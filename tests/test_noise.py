@@ -54,12 +54,19 @@ def sigmas(script, monkeypatch, **settings):
     return seen
 
 
-@having("fading_noise")
-def test_sigma_fades_in_the_second_half_and_the_learned_one_is_saved(script, monkeypatch):
+@having("fade_noise")
+def test_sigma_fades_in_the_second_half_and_the_finished_policy_keeps_the_last(script, monkeypatch):
     assert sigmas(script, monkeypatch)[::4] == pytest.approx([2, 2, 2, 2, 1.44, 0.8, 0.2], rel=1e-3)
-    assert common.load_checkpoint("run")["state"]["agent"]["log_std"].exp() == pytest.approx(2, rel=1e-3)
+    assert common.load_checkpoint("run")["state"]["agent"]["log_std"].exp() == pytest.approx(0.2, rel=1e-3)
 
 
-@having("fading_noise")
+@having("fade_noise")
+def test_an_extended_run_gets_its_learned_sigma_back(script, monkeypatch):
+    seen = sigmas(script, monkeypatch)
+    main(script, "--resume", "run", "--total-timesteps", 104)
+    assert seen[24:27] == pytest.approx([0.2, 2, 2], rel=1e-3)
+
+
+@having("fade_noise")
 def test_a_run_with_steady_step_sizes_keeps_its_noise(script, monkeypatch):
     assert sigmas(script, monkeypatch, anneal_lr=False) == pytest.approx([2] * 25, rel=1e-3)
