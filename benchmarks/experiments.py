@@ -124,7 +124,10 @@ EXPERIMENTS = {
     **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
     "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
-    **{f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success") for form, flags in CAMERAS.items()},
+    **{
+        f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success", seeds=(1,))
+        for form, flags in CAMERAS.items()
+    },
     "camera-lstm": Experiment(f"ppo_lstm {CAMERAS['dict']}", "success"),
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
     "clone-hopper": Experiment(f"bc {HOPPER}", "normalised", episodes=50),
@@ -157,6 +160,7 @@ EXPERIMENTS = {
     **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", "length")),
     **with_cloning("gail-fall", Experiment(f"gail {CARTPOLE} --demos @fall", "length")),
     **with_cloning("gail-fetch", Experiment(f"gail {FETCH} --total-timesteps 100000", "success")),
+    "gail-acrobot": Experiment("gail --env-id Acrobot-v1 --demos @pump"),
     "gail-balance": Experiment(f"gail {CARTPOLE} --demos @balance", "length"),
     "gail-foreign-cartpole": Experiment(f"gail {CARTPOLE} --demos @imitation_cartpole"),
     "gail-foreign-pendulum": Experiment(f"gail {PENDULUM} --demos @stable_baselines_pendulum"),

@@ -113,7 +113,9 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
             if key.endswith("stats.var"):  # RunningMeanStd had one epsilon for all readings
                 state.setdefault(key.removesuffix("var") + "eps", torch.full_like(state[key], 1e-8))
     saved["state"].get("discriminator", {}).pop("absorbing", None)  # a constant
-    if algo in ("ppo", "gail", "ppo_lstm") and args.get("critic_learning_rate") is None:
+    if algo == "gail_lstm":  # its discriminator had an LSTM of its own. A resumed run trains a new one
+        del saved["state"]["discriminator"], saved["state"]["disc_optimizer"]
+    if algo in ("ppo", "gail", "ppo_lstm", "gail_lstm") and args.get("critic_learning_rate") is None:
         _give_the_critic_a_group(saved)
 
     layout = saved["layout"]

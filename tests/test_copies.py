@@ -14,7 +14,7 @@ OFF_POLICY = {"sac", "gail_sac", "tdmpc2"}
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
     **dict.fromkeys(["Rollout", "Batch", "make_batch", "ppo_loss"], [RECURRENT]),
-    **dict.fromkeys(["update_policy", "update_critic", "update_discriminator"], [RECURRENT]),
+    **dict.fromkeys(["update_policy", "update_critic"], [RECURRENT]),
     # Other kinds of policy.
     **dict.fromkeys(["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}]),
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # the last three take one step
@@ -22,9 +22,8 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
     "schedule": [TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
-    "set_step_sizes": [{"a2c"}, {"gail"}, RECURRENT],  # likewise
+    "set_step_sizes": [{"a2c"}, {"gail", "gail_lstm"}, {"ppo_lstm"}],  # likewise
     "surrogate": [RECURRENT],  # no penalty on means that are out of bounds
-    "AbsorbingStates": [RECURRENT],  # its rows come from replaying sequences; the methods are compared
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION]),  # TRPO adds the KL; the methods are compared
 }
 
@@ -38,7 +37,7 @@ def definitions():
             if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 first = min([node.lineno] + [decorator.lineno for decorator in node.decorator_list])
                 found[prefix + node.name][name(script)] = "\n".join(lines[first - 1 : node.end_lineno])
-                if node.name in ("Gaussian", "Categorical", "AbsorbingStates"):
+                if node.name in ("Gaussian", "Categorical"):
                     nodes += [(method, f"{node.name}.") for method in node.body]
     return found
 

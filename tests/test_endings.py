@@ -73,12 +73,27 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
     torch.testing.assert_close(policy[len(steps) :], expected)
 
 
-@pytest.mark.parametrize(("reward", "kinds"), [("endings", 2), ("absorbing", 1)])
-def test_a_recurrent_discriminator_trains_on_an_absorbing_row_for_each_room(reward, kinds, monkeypatch):
-    seen, loss = [], gail_lstm.discriminator_loss
-    monkeypatch.setattr(gail_lstm, "discriminator_loss", lambda *given: seen.append(given[2]) or loss(*given))
-    train(gail_lstm, **FORK, demos=demonstrate(20), reward=reward)
-    assert max(len(rows[rows[:, -1] == 10].detach().round(decimals=4).unique(dim=0)) for rows in seen) == kinds
+@adversarial
+def test_endings_are_blurred_as_widely_as_the_experts_are_scattered(script, monkeypatch):
+    seen = []
+    monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or {})
+    train(script, **FORK, demos=demonstrate(4))
+    expert = torch.tensor([[-2.0, 5, 10], [2, 5, 10], [7, 7, 0]]).repeat(2000, 1)
+    policy = torch.tensor([[1.0, 1, 10], [3, 3, 0]]).repeat(3000, 1)
+    for rows, blurred in zip((expert, policy), seen[0].blur(expert, policy)):
+        absorbed = rows[:, -1] == 10
+        assert (blurred - rows)[absorbed].std(0).tolist() == pytest.approx([2, 0, 0], rel=0.05)
+        assert blurred[~absorbed].equal(rows[~absorbed])
+
+
+@pytest.mark.slow
+def test_gail_seeks_a_good_ending_that_its_few_demonstrations_lack():
+    """Any swing above the line ends Acrobot. A policy that waits for one of the expert's ten takes twice as long."""
+    scripted.record("pump", "d.npz")
+    _, result = main(
+        gail, "--env-id", "Acrobot-v1", "--demos", "d.npz", "--total-timesteps", 150_000, "--eval-episodes", 50
+    )
+    assert np.median(result["eval_lengths"]) < 105
 
 
 @adversarial
@@ -93,11 +108,9 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     disc, absorbing, *_, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
-        no = torch.zeros(2, 2, dtype=bool)
-        steps = script.Steps(obs.view(2, 2, 1), actions.view(2, 2, 1), no, no, ~no)
-        rows, _ = disc.read(steps, torch.zeros(2, disc.trunk.state_size))
-    else:
-        rows = disc.encode(obs, actions)
+        memory = disc.stats.mean[1 : disc.obs_size].expand(4, -1)
+        obs = torch.cat([obs, memory], 1)
+    rows = disc.encode(obs, actions)
     good, bad = rewards(disc, absorbing, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most
 

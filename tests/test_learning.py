@@ -28,7 +28,7 @@ def score(script, rounds, **settings):
 
 def gentle(script):
     """Two networks that chase each other need smaller steps."""
-    return {"learning_rate": 3e-3, "disc_learning_rate": 3e-3, "disc_num_envs": 16} if script is gail_lstm else {}
+    return {"learning_rate": 3e-3} if script is gail_lstm else {}
 
 
 def demonstrate(observations, actions, ended):

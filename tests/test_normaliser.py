@@ -56,9 +56,8 @@ def test_so_does_a_discriminator(script):
     obs = torch.tensor([[0.5, 0, 0, 0, 0], [0.5, 0.01, 0.01, 0.01, 0.01]])
     actions = torch.full((2, 1), 0.25)
     if script is gail_lstm:
-        f = disc(disc.rows(disc.trunk(obs, torch.zeros(2, disc.trunk.state_size))[0], actions))
-    else:
-        f = disc(disc.encode(obs, actions))
+        obs = torch.cat([obs, torch.zeros(2, disc.obs_size - 5)], 1)
+    f = disc(disc.encode(obs, actions))
     assert abs(f[0] - f[1]) < 0.1
 
 

@@ -177,24 +177,29 @@ def test_recurrent_trpo_switches_cudnn_off_for_its_graph():
     assert enabled and not any(enabled) and torch.backends.cudnn.enabled
 
 
-def test_the_experts_sequences_are_spread_over_the_episode():
-    demos = demos_of([500])
-    first = next(gail_lstm.expert_rollouts(demos, gail_lstm.Args(num_steps=2), "cpu")).obs[0]
-    assert len(first.unique(dim=0)) > 20
+def test_the_expert_is_replayed_in_whole_episodes_with_the_policys_own_memory():
+    agent, _, args = build(gail_lstm, num_envs=1, num_steps=7)
+    demos = demos_of([3, 4, 5, 6])
+    firsts = set()
+    for _ in range(20):
+        obs, h, actions, *_ = gail_lstm.replay_expert(agent, demos, args, torch.device("cpu"))
+        rows = [demos.obs.tolist().index(x) for x in obs.tolist()]
+        assert 7 <= len(rows) <= 12 and rows[-1] + 1 in demos.ends and actions.tolist() == demos.actions[rows].tolist()
+        firsts.add(rows[0])
+        for row, x, found in zip(rows, obs, h):
+            if row in (0, 3, 7, 12):
+                state = torch.zeros(1, 16)
+            expected, state = agent.trunk(x[None], state)
+            torch.testing.assert_close(found, expected[0])
+    assert firsts == {0, 3, 7, 12}
 
 
-def test_the_discriminator_remembers_within_an_episode_only(monkeypatch):
-    monkeypatch.setattr(torch, "randint", lambda high, size, **_: torch.zeros(size, dtype=int))  # start at row 0
-    _, envs, args = build(gail_lstm, num_envs=1, num_steps=4, disc_num_envs=1)
-    disc, demos = gail_lstm.Discriminator((4,), envs.actions, args), demos_of([6, 6])
-    outputs = []
-    for _ in range(2):
-        reader, state, rows = gail_lstm.expert_rollouts(demos, args, "cpu"), torch.zeros(1, 16), []
-        for steps in (next(reader), next(reader)):
-            drawn = gail_lstm.draw_rows(disc, gail_lstm.AbsorbingStates(disc, demos, args), steps, state, args)
-            new, state = disc.read(steps, state)
-            assert (drawn[:, None] - new).abs().amax(2).amin(1).max() < 1e-5  # it trains on what it rewards
-            rows.append(new)
-        outputs.append(torch.cat(rows))
-        demos.obs[0] += 1  # the first episode's first observation
-    assert (outputs[0] != outputs[1]).any(1).tolist() == [True] * 6 + [False] * 2
+@pytest.mark.parametrize("memory", [True, False])
+def test_the_discriminator_reads_the_memory_and_does_not_train_it(memory):
+    agent, _ = train(gail_lstm, memory=memory)
+    args = build(gail_lstm, memory=memory)[2]
+    obs = torch.randn(1, 4).expand(2, -1)
+    h, _ = agent.trunk(obs, torch.randn(2, 16))
+    states = gail_lstm.with_memory(obs, h, agent.discriminator, args)
+    f = agent.discriminator(agent.discriminator.encode(states, torch.zeros(2, 1, dtype=int)))
+    assert torch.allclose(f[0], f[1]) != memory and not states.requires_grad
