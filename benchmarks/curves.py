@@ -1,4 +1,4 @@
-"""The healthy and unhealthy runs that docs/curves.md shows.
+"""The healthy and unhealthy runs that docs/questions.md shows.
 
 python -m benchmarks.curves
 """

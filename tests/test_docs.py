@@ -48,7 +48,7 @@ def test_names_flags_and_links_exist(page):
     for name in re.findall(r"`(test_\w+)`", text):
         assert f"def {name}(" in tests, name
     for name in re.findall(r"(?<!\w)`(?!test_|common\.py)(?:common\.)?([A-Za-z]\w*)`", text):
-        defined = page.name in ("questions.md", "reading.md")
+        defined = page.name in ("questions.md", "choosing.md")
         assert re.search(rf"(def|class) {name}\b", code) if defined else "_" not in name or name in code, name
     for flag in re.findall(r"[` ]--(?:no-)?([a-z][a-z-]+)", text):
         assert flag in ("help", "slow", "logdir", "deps") or f"{flag.replace('-', '_')}: " in code, flag

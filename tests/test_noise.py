@@ -5,11 +5,12 @@ import math
 import gymnasium as gym
 import numpy as np
 import pytest
+import torch
 from gymnasium.spaces import Box, Discrete
 
 import common
 from algos import bc
-from tests.helpers import having, main, train
+from tests.helpers import ON_POLICY, build, each, having, main, train
 from tools.policy import load_policy
 
 
@@ -70,3 +71,9 @@ def test_an_extended_run_gets_its_learned_sigma_back(script, monkeypatch):
 @having("fade_noise")
 def test_a_run_with_steady_step_sizes_keeps_its_noise(script, monkeypatch):
     assert sigmas(script, monkeypatch, anneal_lr=False) == pytest.approx([2] * 25, rel=1e-3)
+
+
+@each(ON_POLICY)
+def test_a_new_policy_has_no_preference(script):
+    agent = build(script, env_id="Pendulum-v1")[0]
+    assert agent.act(3 * torch.randn(100, 3))[0].abs().max() < 0.1
