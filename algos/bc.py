@@ -8,7 +8,8 @@ policy does their mean. bc_flow.py does one of them.
 
 Departures from plain maximum likelihood. Observations are standardised by the expert's statistics. The σ of
 continuous actions is not learned, but set to a share of the spread of the expert's actions, so that a script which
-goes on from this one has noise to explore with. The step size falls to zero, so that the policy settles.
+goes on from this one has noise to explore with. The step size falls to zero, so that the policy settles. The weights
+decay, so that it extends smoothly to states that the demonstrations lack.
 
     python algos/bc.py --env-id Hopper-v4
     python algos/ppo.py --init-from RUN
@@ -35,6 +36,7 @@ else:
     from plainrl import common  # type: ignore[no-redef]
 
 NOISE_SHARE = 0.6  # a clone's σ, as a share of the spread of the expert's actions
+WEIGHT_DECAY = 0.1  # removes the random first weights, which would steer the policy where no demonstration goes
 LEAST_UPDATES = 5_000  # by default, however small the file
 UPDATES_PER_ROOT = 50  # and this many times the square root of its steps, for a larger one
 
@@ -45,9 +47,7 @@ class Args(common.DemoArgs):
     batch_size: common.Count = 256  # B, the expert's steps in each
     learning_rate: common.Positive = 1e-2  # Adam's first step size
     hidden_size: common.Count = 64  # units in each hidden layer
-    init_log_std: float | None = (
-        None  # log σ of continuous actions, if not fitted to the expert, or the --init-from run's
-    )
+    init_log_std: float | None = None  # log σ of continuous actions, if not the expert's or the --init-from run's
 
 
 class Gaussian(NamedTuple):
@@ -203,7 +203,7 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
     device = common.setup(args)
     with common.Envs(args, 1) as envs:
         agent = Agent(envs.obs_shape, envs.actions, args).to(device)
-        optimizer = torch.optim.Adam(agent.actor.parameters(), fused=True)
+        optimizer = torch.optim.AdamW(agent.actor.parameters(), weight_decay=WEIGHT_DECAY, fused=True)
         checkpoint = common.Checkpoint("bc", args, envs, agent=agent, optimizer=optimizer)
         if args.evaluate:  # needs no demonstrations
             checkpoint.load()

@@ -127,6 +127,7 @@ EXPERIMENTS = {
     **{
         f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success", seeds=(1,))
         for form, flags in CAMERAS.items()
+        if form != "float"  # it divides bytes by 255 itself, so the floats would give it the same pictures
     },
     "camera-lstm": Experiment(f"ppo_lstm {CAMERAS['dict']}", "success"),
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
@@ -140,6 +141,8 @@ EXPERIMENTS = {
     "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
     "clone-blink": Experiment(f"bc_lstm {TASK}Blink-v0 --demos @park", "success"),
     "clone-reach": Experiment(f"bc {TASK}Reach-v0 --demos @reach --num-demos 5", "success"),
+    "clone-reacher": Experiment("bc --env-id Reacher-v4 --demos @reacher --num-demos 2", episodes=20),
+    "clone-maze": Experiment(f"bc {TASK}PointMaze-v0 --demos @roll --num-demos 5", "success"),
     "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
     "clone-steady": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @steady", episodes=20),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
@@ -171,9 +174,13 @@ EXPERIMENTS = {
     **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", "success")),
     "handover-reach": going_on("ppo", "clone-reach", "success", 150_000),
     "handover-blink": going_on("ppo_lstm", "clone-blink", "success", 60_000),
-    "handover-half": going_on("ppo_lstm", "clone-half", "return", 40_000),
+    "handover-half": going_on("ppo_lstm", "clone-half", "return", 100_000),
     "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 40_000),
-    "handover-hopper": going_on("ppo", "gail-hopper", "return", 150_000),
+    # No setting was chosen on these two.
+    "handover-reacher": going_on("ppo", "clone-reacher", "return", 150_000),
+    "handover-maze": going_on("ppo", "clone-maze", "success", 150_000),
+    "alone-reacher": Experiment("ppo --env-id Reacher-v4 --total-timesteps 150000", episodes=20),
+    "alone-maze": Experiment(f"ppo {TASK}PointMaze-v0 --total-timesteps 150000", "success"),
     **with_control("ppo_lstm-repeat", f"ppo_lstm {TASK}RepeatPreviousEasy-v0"),
     **with_control("ppo_lstm-position", f"ppo_lstm {TASK}PositionOnlyCartPoleEasy-v0"),
     **with_control("ppo_lstm-pendulum", f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
