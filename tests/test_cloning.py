@@ -173,3 +173,12 @@ def test_a_clones_noise_is_in_its_experts_units(script):
     settings = toy("Spaces", actions="narrow") | {"demos": "d.npz", "bc_steps": 1, "total_timesteps": 0}
     assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.06, 0.01], rel=1e-4)
     assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]
+
+
+def test_a_clone_ignores_a_direction_that_its_demonstrations_never_move_in():
+    """Two readings always agree. The smallest weights that fit treat them alike, so their difference has no effect."""
+    x = np.linspace(-1, 1, 64)[:, None]
+    np.savez("d.npz", observations=np.c_[x, x, 0 * x], actions=x)
+    agent, _ = main(bc, "--env-id", "Pendulum-v1", "--demos", "d.npz", "--batch-size", 32, "--eval-episodes", 0)
+    actions, _ = agent.act(torch.tensor([[1.0, -1, 0], [-1, 1, 0], [0, 0, 1], [0, 0, -1]]))
+    assert actions.abs().max() < 0.01
