@@ -36,7 +36,8 @@ def split(edge: common.Edge, row: np.ndarray) -> dict[str, np.ndarray]:
 def with_images(edge: common.Edge) -> gym.Env:
     parts = split(edge, edge.arrange(np.zeros(len(edge.order))))
     bounds: Any = {key: (0, 255) if x.dtype == np.uint8 else (-np.inf, np.inf) for key, x in parts.items()}
-    space = gym.spaces.Dict({key: gym.spaces.Box(*bounds[key], x.shape, x.dtype.type) for key, x in parts.items()})
+    box: Any = gym.spaces.Box
+    space = gym.spaces.Dict({key: box(*bounds[key], x.shape, x.dtype.type) for key, x in parts.items()})
     return gym.wrappers.TransformObservation(edge.env, lambda obs: split(edge, edge.observation(obs)), space)
 
 
