@@ -21,7 +21,7 @@ from tests.test_recipes import block, example, flags_of
 CELLS = 6
 RING = {"env_id": f"{__name__}:Ring-v0"}
 BRISK = {"num_envs": 16, "num_steps": 32, "num_minibatches": 2, "update_epochs": 4, "learning_rate": 3e-3}
-BRISK |= {"hidden_size": 64, "disc_steps": 8, "eval_episodes": 10}
+BRISK |= {"hidden_size": 64, "disc_steps": 8, "eval_episodes": 10, "eval_greedy": True}
 ON_GAIL = ["States alone", "AIRL", "VAIL"]
 
 
@@ -167,7 +167,7 @@ def test_vail_holds_the_information_to_its_limit_and_beta_at_zero_below_it(limit
     script, args, disc, expert, policy = bottleneck(
         max_information=limit, beta_learning_rate=0.05, disc_steps=400, disc_learning_rate=1e-2
     )
-    sides = SimpleNamespace(draw_rows=lambda rows, count: script.draw(count, rows)[0])
+    sides = SimpleNamespace(draw_rows=lambda rows, count: script.draw(count, rows)[0], blur=lambda *rows: rows)
     script.update_discriminator(disc, torch.optim.Adam(disc.parameters()), sides, expert, policy, args)
     kl = disc.sample(torch.cat([expert, policy]))[1].mean().item()
     if limit == 1000:
