@@ -174,7 +174,7 @@ EXPERIMENTS = {
     **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", "success")),
     "handover-reach": going_on("ppo", "clone-reach", "success", 150_000),
     "handover-blink": going_on("ppo_lstm", "clone-blink", "success", 60_000),
-    "handover-half": going_on("ppo_lstm", "clone-half", "return", 100_000),
+    "handover-half": going_on("ppo_lstm", "clone-half", "return", 40_000),
     "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 40_000),
     # No setting was chosen on these two.
     "handover-reacher": going_on("ppo", "clone-reacher", "return", 150_000),
