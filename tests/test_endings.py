@@ -104,12 +104,13 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     seen, rewards = [], script.imitation_rewards
     monkeypatch.setattr(script, "imitation_rewards", lambda *given: seen.append(given) or rewards(*given))
     settings = {"total_timesteps": 320, "disc_steps": 8, "disc_learning_rate": 1e-2, "learning_rate": 1e-9}
-    train(script, **FORK, **settings, demos=demonstrate(20), reward=reward, absorbing_rows=1, gradient_penalty=0.1)
+    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1}
+    agent, _ = train(script, **FORK, **settings, demos=demonstrate(20), reward=reward)
     disc, absorbing, *_, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
-        memory = disc.stats.mean[1 : disc.obs_size].expand(4, -1)
-        obs = torch.cat([obs, memory], 1)
+        first, state = agent.trunk(obs[:2], torch.zeros(2, agent.trunk.state_size))
+        obs = script.with_memory(obs, torch.cat([first, agent.trunk(obs[2:], state)[0]]), disc, args)
     rows = disc.encode(obs, actions)
     good, bad = rewards(disc, absorbing, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most

@@ -248,6 +248,7 @@ def test_a_controller_that_cannot_be_found(name, monkeypatch, capsys):
 @pytest.mark.slow
 def test_the_command_finds_the_users_module_and_keeps_episodes_after_ctrl_c():
     source = "import itertools, signal\nsteps = itertools.count(1)\n"
+    source += "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job starts without it
     source += "def act(obs):\n    if next(steps) == 8:\n        signal.raise_signal(signal.SIGINT)\n    return 1\n"
     Path("policy.py").write_text(source)  # the name of a file beside record.py
     status, out, err = shell(tool, "demos.npz", "--env-id", "tests.envs:Counter-v0", "--controller", "policy:act")

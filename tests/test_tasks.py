@@ -95,7 +95,7 @@ def test_an_atari_step_is_four_frames_and_shows_the_last_four_pictures():
     for action in [0] * (ale.getEpisodeFrameNumber() - 4) + [1] * 4:  # the random wait at the start, and FIRE
         console.step(action)
     points = 0
-    for action in np.random.default_rng(0).integers(6, size=100):
+    for action in np.random.default_rng(0).integers(6, size=200):
         obs, reward, terminated, *_ = env.step(action)
         frames, rewards, *_ = zip(*(console.step(action) for _ in range(4)))
         pictures.append(np.maximum(*frames[2:]).reshape(10, 21, 10, 16).mean((1, 3)))
