@@ -7,7 +7,7 @@ policy does their mean. bc_flow.py does one of them.
     loss = -log π(a|s)                              (s, a) is one of the expert's steps
 
 Departures from plain maximum likelihood. Observations are standardised by the expert's statistics. The σ of
-continuous actions is not learned, but set to a share of the spread of the expert's actions, so that a script which
+continuous actions is not learned, but set by the spread of the expert's actions, so that a script which
 goes on from this one has noise to explore with. The step size falls to zero, so that the policy settles. The weights
 decay, so that it extends smoothly to states that the demonstrations lack.
 
@@ -35,7 +35,6 @@ if _nearby and __package__ != "plainrl.algos":
 else:
     from plainrl import common  # type: ignore[no-redef]
 
-NOISE_SHARE = 0.6  # a clone's σ, as a share of the spread of the expert's actions
 WEIGHT_DECAY = 0.1  # removes the random first weights, which would steer the policy where no demonstration goes
 LEAST_UPDATES = 5_000  # by default, however small the file
 UPDATES_PER_ROOT = 50  # and this many times the square root of its steps, for a larger one
@@ -191,12 +190,22 @@ def total_updates(steps: int, args: Args) -> int:
     return enough if args.updates is None else args.updates
 
 
+def fit_statistics(stats: common.RunningMeanStd, demos: common.Demos, device: torch.device) -> None:
+    """Standardise observations by the expert's mean and variance."""
+    for obs, _ in demos.pieces(device):
+        stats.update(obs)
+    stats.limit.fill_(100)  # a few episodes may show a sliver of an input's range; a clip at 10 would hide the rest
+
+
 @torch.no_grad()
 def fit_std(agent: Agent, demos: common.Demos, args: Args) -> None:
-    """A clone's noise to explore with, in the expert's units. A beginner's σ would ruin a precise controller."""
+    """A clone's noise to explore with. A beginner's σ would ruin a precise controller.
+
+    A σ as small as the spread of its actions would never mend a poor clone, so we take a value between the two.
+    """
     if not agent.discrete and args.init_log_std is None:
         spread = torch.as_tensor(demos.actions[demos.kept].std(0))  # [A]
-        agent.log_std.copy_((NOISE_SHARE * spread).clamp(min=0.01).log())
+        agent.log_std.copy_((spread.sqrt() / 2).clamp(min=0.01).log())
 
 
 def train(args: Args) -> tuple[Agent, dict[str, Any]]:
@@ -216,8 +225,7 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
             checkpoint.load_policy(agent.critic)
         else:
             fit_std(agent, demos, args)
-            for obs, _ in demos.pieces(device):
-                agent.obs_stats.update(obs)
+            fit_statistics(agent.obs_stats, demos, device)
 
         kept = np.flatnonzero(demos.kept)  # the steps that --demo-subsample leaves
         total = total_updates(len(kept), args)

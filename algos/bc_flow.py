@@ -186,6 +186,13 @@ def total_updates(steps: int, args: Args) -> int:
     return enough if args.updates is None else args.updates
 
 
+def fit_statistics(stats: common.RunningMeanStd, demos: common.Demos, device: torch.device) -> None:
+    """Standardise observations by the expert's mean and variance."""
+    for obs, _ in demos.pieces(device):
+        stats.update(obs)
+    stats.limit.fill_(100)  # a few episodes may show a sliver of an input's range; a clip at 10 would hide the rest
+
+
 def train(args: Args) -> tuple[Agent, dict[str, Any]]:
     device = common.setup(args)
     with common.Envs(args, 1) as envs:
@@ -203,8 +210,8 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
         elif args.init_from:
             checkpoint.load_policy()
         else:
-            for obs, actions in demos.pieces(device):
-                agent.obs_stats.update(obs)
+            fit_statistics(agent.obs_stats, demos, device)
+            for _, actions in demos.pieces(device):
                 agent.action_stats.update(actions)
 
         total = total_updates(len(demos.actions), args)

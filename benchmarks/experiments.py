@@ -21,8 +21,13 @@ THINNED = "--num-demos 4 --demo-subsample 20"
 PILLAR = f"{TASK}Pillar-v0 --demos @steer"
 DETOUR = f"{TASK}Detour-v0 --demos @detour"
 PUSH_T = f"{TASK}PushT-v0 --demos @pusht"
-FETCH = f"{TASK}Fetch-v0 --demos @fetch --gamma 0.9"
-FETCH += " --num-steps 32 --update-epochs 4 --num-minibatches 4 --disc-steps 4 --disc-batch-size 128"  # cheaper rounds
+FETCH = f"{TASK}Fetch-v0 --demos @fetch"
+REACH = f"{TASK}Reach-v0 --demos @reach"
+HOVER = f"{TASK}Hover-v0 --demos @hover"
+DOUBLE = "--env-id InvertedDoublePendulum-v4 --demos @double"
+LANDER = "--env-id LunarLander-v3 --demos @land"
+ACROBOT = "--env-id Acrobot-v1 --demos @pump"
+BLINK = f"{TASK}Blink-v0 --demos @park"
 PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42, "repeat_action_probability": 0.25}}'"""
 CAMERAS = {
     form: f"""{TASK}Camera-v0 --env-kwargs '{{"form": "{form}"}}' --total-timesteps 100000"""
@@ -59,11 +64,11 @@ PUBLISHED: dict[str, list[tuple[str, str, tuple]]] = {  # at 1M steps: the sourc
 
 EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
     "recall": Experiment(f"ppo_lstm {TASK}Recall-v0"),
-    "pendulum": Experiment(f"ppo_lstm {TASK}PendulumNoVelocity-v1"),
     "half": Experiment(f"ppo_lstm {TASK}CartPoleNoVelocity-v1 --total-timesteps 15000", episodes=50),
     "reacher": Experiment("ppo --env-id Reacher-v4", episodes=25),
     "double": Experiment("ppo --env-id InvertedDoublePendulum-v4", episodes=10),
-    "bipedal": Experiment("ppo --env-id BipedalWalker-v3 --total-timesteps 500000", episodes=10),
+    "pusher": Experiment("ppo --env-id Pusher-v5", episodes=25),
+    "swimmer": Experiment("ppo --env-id Swimmer-v4", episodes=10),
 }
 
 CONSTANT_REWARD = """@@ imitation_rewards
@@ -78,7 +83,7 @@ def with_control(name: str, command: str, measure: Literal["return", "normalised
 
 
 def with_cloning(name: str, experiment: Experiment) -> dict[str, Experiment]:
-    command = f"{experiment.command.partition(' --total-timesteps')[0]} --bc-steps 5000 --total-timesteps 0"
+    command = f"{experiment.command} --bc-steps 5000 --total-timesteps 0"
     return {name: experiment, f"{name}-cloning": experiment._replace(command=command)}
 
 
@@ -90,6 +95,12 @@ def imitating(flags: str) -> Experiment:
 def going_on(script: str, start: str, measure: Literal["return", "success"], steps: int) -> Experiment:
     command = f"{script} --init-from %{start} --total-timesteps {steps} --eval-every {steps // 10}"
     return Experiment(command, measure, episodes=100 if measure == "success" else 20)
+
+
+def clone_then_gail(task: str, clone: Experiment, steps: int = 100_000) -> dict[str, Experiment]:
+    flags = clone.command.partition(" ")[2]
+    command = f"gail {flags} --init-from %clone-{task} --total-timesteps {steps}"
+    return {f"clone-{task}": clone, f"practice-{task}": clone._replace(command=command)}
 
 
 def on_humanoid(script: str, flags: str = "") -> Experiment:
@@ -117,11 +128,6 @@ EXPERIMENTS = {
     },
     **{f"unseen-{env.lower()[:-3]}": Experiment(f"ppo --env-id {env}") for env in UNSEEN},
     **{f"unseen-{env.lower()[:-3]}-sb3": Experiment(f"benchmarks.sb3_ppo --env-id {env}") for env in UNSEEN},
-    "a2c-walker2d-short": Experiment("a2c --env-id Walker2d-v4 --num-envs 32 --num-steps 16", episodes=50),
-    "ppo-cartpole": Experiment(f"ppo {CARTPOLE}"),
-    "trpo-cartpole": Experiment(f"trpo {CARTPOLE}"),
-    "a2c-cartpole": Experiment(f"a2c {CARTPOLE}"),
-    **{f"{name}-dot": Experiment(f"{name} {TASK}Dot-v0", "success") for name in ("ppo", "trpo", "a2c")},
     "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
     **{
@@ -131,7 +137,7 @@ EXPERIMENTS = {
     },
     "camera-lstm": Experiment(f"ppo_lstm {CAMERAS['dict']}", "success"),
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
-    "clone-hopper": Experiment(f"bc {HOPPER}", "normalised", episodes=50),
+    **clone_then_gail("hopper", Experiment(f"bc {HOPPER}", "normalised", episodes=50)),
     "clone-hopper-flow": Experiment(f"bc_flow {HOPPER}", "normalised", episodes=50),
     "clone-detour": Experiment(f"bc {DETOUR}", "success"),
     "clone-detour-flow": Experiment(f"bc_flow {DETOUR}", "success"),
@@ -139,8 +145,15 @@ EXPERIMENTS = {
     "clone-pusht-lstm": Experiment(f"bc_lstm {PUSH_T}"),
     "clone-pusht-flow": Experiment(f"bc_flow {PUSH_T}"),
     "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
-    "clone-blink": Experiment(f"bc_lstm {TASK}Blink-v0 --demos @park", "success"),
-    "clone-reach": Experiment(f"bc {TASK}Reach-v0 --demos @reach --num-demos 5", "success"),
+    "clone-blink": Experiment(f"bc_lstm {BLINK}", "success"),
+    **clone_then_gail("reach", Experiment(f"bc {REACH} --num-demos 5", "success")),
+    **clone_then_gail("reach50", Experiment(f"bc {REACH}", "success")),
+    **clone_then_gail("hover", Experiment(f"bc {HOVER}", "normalised", episodes=50)),
+    **clone_then_gail("double", Experiment(f"bc {DOUBLE}", "normalised", episodes=50)),
+    **clone_then_gail("acrobot", Experiment(f"bc {ACROBOT}")),
+    **clone_then_gail("pillar", Experiment(f"bc {PILLAR}", "success")),
+    **clone_then_gail("lander", Experiment(f"bc {LANDER}", "normalised")),
+    **clone_then_gail("fetch", Experiment(f"bc {FETCH}", "success"), steps=50_000),
     "clone-reacher": Experiment("bc --env-id Reacher-v4 --demos @reacher --num-demos 2", episodes=20),
     "clone-maze": Experiment(f"bc {TASK}PointMaze-v0 --demos @roll --num-demos 5", "success"),
     "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
@@ -149,33 +162,28 @@ EXPERIMENTS = {
     "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
     "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
     **with_cloning("gail-hopper-thinned", imitating(f"{HOPPER} {THINNED}")),
-    "gail-hopper-thinned-both": imitating(f"{HOPPER} {THINNED} --bc-steps 5000 --total-timesteps 150000"),
     **with_cloning("gail-walker2d-thinned", imitating(f"--env-id Walker2d-v4 {THINNED}")),
     **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}")),
     **with_cloning("gail-ant-thinned", imitating(f"--env-id Ant-v4 {THINNED}")),
     **with_cloning("gail-cilo", imitating(CILO)),
-    "gail-cilo-long": imitating(f"{CILO} --total-timesteps 900000"),
-    "gail-cilo-both": imitating(f"{CILO} --bc-steps 5000 --total-timesteps 150000"),
     **with_cloning("gail-pillar", Experiment(f"gail {PILLAR}", "success")),
-    "gail-pillar-both": Experiment(f"gail {PILLAR} --bc-steps 5000 --total-timesteps 150000", "success"),
-    **with_cloning("gail-lake", Experiment(f"gail {TASK}FrozenLakeNoSlip-v1 --demos @skate", "success")),
-    **with_cloning("gail-lander", Experiment("gail --env-id LunarLander-v3 --demos @land", "normalised")),
+    **with_cloning("gail-lander", Experiment(f"gail {LANDER}", "normalised")),
     **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", "length")),
-    **with_cloning("gail-fall", Experiment(f"gail {CARTPOLE} --demos @fall", "length")),
-    **with_cloning("gail-fetch", Experiment(f"gail {FETCH} --total-timesteps 100000", "success")),
-    "gail-acrobot": Experiment("gail --env-id Acrobot-v1 --demos @pump"),
-    "gail-balance": Experiment(f"gail {CARTPOLE} --demos @balance", "length"),
-    "gail-foreign-cartpole": Experiment(f"gail {CARTPOLE} --demos @imitation_cartpole"),
-    "gail-foreign-pendulum": Experiment(f"gail {PENDULUM} --demos @stable_baselines_pendulum"),
+    **with_cloning("gail-acrobot", Experiment(f"gail {ACROBOT}")),
+    **with_cloning("gail-reach", Experiment(f"gail {REACH}", "success")),
+    **with_cloning("gail-hover", imitating(HOVER)),
+    **with_cloning("gail-double", imitating(DOUBLE)),
+    **with_cloning("gail-fetch", Experiment(f"gail {FETCH}", "success")),
     # No setting was chosen on these four.
-    **with_cloning("gail-unseen-reacher", imitating("--env-id Reacher-v4 --demos @reacher")),
-    **with_cloning("gail-unseen-double", imitating("--env-id InvertedDoublePendulum-v4 --demos @double")),
-    **with_cloning("gail-unseen-bipedal", imitating("--env-id BipedalWalker-v3 --demos @bipedal")),
-    **with_cloning("gail-unseen-maze", Experiment(f"gail {TASK}PointMaze-v0 --demos @roll", "success")),
+    **with_cloning("gail-unseen-pusher", imitating("--env-id Pusher-v5 --demos @pusher")),
+    **with_cloning("gail-unseen-swimmer", imitating("--env-id Swimmer-v4 --demos @swimmer")),
+    **with_cloning("gail-unseen-car", imitating("--env-id MountainCarContinuous-v0 --demos @rock")),
+    **with_cloning("gail-unseen-cliff", Experiment("gail --env-id CliffWalking-v1 --demos @skirt", episodes=20)),
+    "handover-hopper": going_on("ppo", "gail-hopper", "return", 150_000),
     "handover-reach": going_on("ppo", "clone-reach", "success", 150_000),
     "handover-blink": going_on("ppo_lstm", "clone-blink", "success", 60_000),
-    "handover-half": going_on("ppo_lstm", "clone-half", "return", 40_000),
-    "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 40_000),
+    "handover-half": going_on("ppo_lstm", "clone-half", "return", 80_000),
+    "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 80_000),
     # No setting was chosen on these two.
     "handover-reacher": going_on("ppo", "clone-reacher", "return", 150_000),
     "handover-maze": going_on("ppo", "clone-maze", "success", 150_000),
@@ -189,10 +197,8 @@ EXPERIMENTS = {
     **with_control("trpo_lstm-cartpole", f"trpo_lstm {TASK}CartPoleNoVelocity-v1"),
     **with_control("gail_lstm-recall", f"gail_lstm {TASK}Recall-v0 --demos @recall"),
     "gail_lstm-pillar": Experiment(f"gail_lstm {PILLAR}", "success"),
+    "gail_lstm-blink": Experiment(f"gail_lstm {BLINK}", "success"),
     **with_control("bc_lstm-recall", f"bc_lstm {TASK}Recall-v0 --demos @recall"),
-    **with_control("bc_lstm-pendulum", f"bc_lstm {TASK}PendulumNoVelocity-v1 --demos @pendulum", "normalised"),
-    "bc_lstm-foreign-cartpole": Experiment(f"bc_lstm {CARTPOLE} --demos @imitation_cartpole"),
-    "bc_lstm-foreign-pendulum": Experiment(f"bc_lstm {PENDULUM} --demos @stable_baselines_pendulum"),
     "sac-pendulum": Experiment(f"sac {PENDULUM}"),
     "sac-hopper": Experiment(f"sac {HOPPER}", episodes=50),
     "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),

@@ -25,9 +25,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 LABELS = {  # of a curve, by its experiment's suffix
     "control": "no memory",
     "thinned": "every 20th step",
-    "long": "three times as long",
     "constant": "constant reward",
-    "both": "from a clone",
 }
 BASELINES = {  # an experiment's suffix, and the title of its column
     "cloning": "cloning",
@@ -227,6 +225,16 @@ def handover() -> str:
     return table("command, measure, first evaluation (by seed), lowest, final", rows)
 
 
+def practice() -> str:
+    """GAIL from a clone, beside that clone on the same episodes."""
+    rows = []
+    for name, experiment in EXPERIMENTS.items():
+        if name.startswith("practice-") and load(name):
+            clone = summary(name.replace("practice-", "clone-"))
+            rows.append([f"`{pasteable(experiment)}`", experiment.measure, clone, summary(name)])
+    return table("command, measure, the clone (by seed), after GAIL", rows)
+
+
 def resources() -> str:
     rows = []
     for path in sorted(RESULTS.glob("resources-*.json")):
@@ -263,7 +271,7 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    tables = (scores, travel, experts, published, ratios, speed, sooner, handover, resources)
+    tables = (scores, travel, experts, published, ratios, speed, sooner, handover, practice, resources)
     makers: dict[str, Any] = {f.__name__: f for f in (*tables, mean, sampled, headline, seconds, machines)}
 
     def block(match: re.Match) -> str:

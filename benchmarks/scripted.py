@@ -133,6 +133,8 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "steady": (f"{TASK}CartPoleNoVelocity-v1", Balancer()),
     "detour": (f"{TASK}Detour-v0", Detourer()),
     "turn": (f"{TASK}TMaze-v0", Turner()),
+    "rock": ("MountainCarContinuous-v0", lambda obs: np.float32([1 if obs[1] >= 0 else -1])),  # as "swing" does
+    "skirt": ("CliffWalking-v1", lambda cell: {36: 0, 35: 2}.get(cell, 1)),  # walks along the cliff's edge
     "park": (f"{TASK}Blink-v0", Parker()),
 }
 EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10

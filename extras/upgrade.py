@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import nn
 
 # Flags that some runs lack, with the values that those were trained by.
-_LATER_FLAGS = {"gail": {"expert_stats": False}, "gail_sac": {"mixup": False, "expert_share": 0.0}}
+_LATER_FLAGS = {"gail_sac": {"mixup": False, "expert_share": 0.0}}
 # How the SHA-256 of each of release 0.2's scripts begins.
 _RELEASED_SCRIPTS = {
     "2c31bdfe6a123c46",
@@ -125,6 +125,11 @@ def upgrade(saved: dict[str, Any]) -> dict[str, Any]:
     if len(shape) == 3:
         _upgrade_the_cnn(saved, shape)
     del layout["actions"]
+    for state in saved["state"].values():
+        for key in [key for key in state if key.endswith("stats.var")]:  # its clip was a constant
+            state[key.removesuffix("var") + "limit"] = torch.tensor(10.0)
+    if algo == "gail":  # it kept no copy of its first policy, so the latest stands in
+        saved["state"]["anchor"] = saved["state"]["agent"]
     script = saved.get("script")
     script = None if not script or _is_an_unchanged_copy(script) else script
     unknown = {"code": None, "demos_checksum": None}

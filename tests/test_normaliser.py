@@ -6,7 +6,7 @@ import torch
 
 import common
 from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo
-from tests.helpers import ROOT, each, main, record, train
+from tests.helpers import ROOT, each, having, main, record, train
 from tests.simulators import simulator
 
 LEARNS = {"hidden_size": 16, "learning_rate": 1e-2, "eval_episodes": 50}
@@ -49,8 +49,19 @@ def test_a_clone_ignores_a_small_move_of_a_reading_that_was_constant(script):
     assert np.mean(result["eval_returns"]) > -0.08
 
 
+@having("fit_statistics")
+def test_an_imitator_tells_apart_readings_far_beyond_the_experts(script):
+    """Three goals may lie close together by chance."""
+    obs = np.float32([[-0.01], [0.01]] * 4)
+    np.savez("d.npz", observations=obs, actions=obs, terminations=np.ones(8), truncations=np.zeros(8))
+    agent, _ = train(script, **simulator("Scaled"), demos="d.npz", bc_steps=1, run_dir="run")
+    for loaded in (agent, main(script, "--evaluate", "run")[0]):
+        stats = getattr(loaded, "trunk", loaded).obs_stats
+        assert stats(torch.tensor([[0.2], [-0.5]])).flatten().tolist() == pytest.approx([20, -50], rel=0.01)
+
+
 @each([gail, gail_sac, gail_lstm])
-def test_so_does_a_discriminator(script):
+def test_a_discriminator_ignores_a_small_move_of_a_reading_that_was_constant(script):
     train(script, **simulator("Scaled", steady=[0.01] * 4), demos=matched_demonstrations(), run_dir="run")
     disc = main(script, "--evaluate", "run")[0].discriminator
     obs = torch.tensor([[0.5, 0, 0, 0, 0], [0.5, 0.01, 0.01, 0.01, 0.01]])
@@ -67,6 +78,7 @@ def test_statistics_that_were_saved_with_one_epsilon_keep_it():
     torch.save(saved, "old.pt")
     stats = main(ppo, "--evaluate", "old.pt")[0].obs_stats
     assert stats(stats.mean + 1e-4).tolist() == pytest.approx([1] * 3, rel=0.01)
+    assert stats(stats.mean + 1).tolist() == [10] * 3  # and their clip
 
 
 @each([gail, gail_sac])

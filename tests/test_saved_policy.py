@@ -98,7 +98,9 @@ def test_a_copy_that_is_kept_beside_the_shipped_scripts_is_still_a_copy(monkeypa
 
 def test_a_copy_is_loaded_with_the_common_py_beside_it():
     train(edited(ppo, lambda text: text + "\n"), **toy("Spaces", actions="box"), run_dir="run")
-    Path("common.py").write_text(Path("common.py").read_text("utf-8").replace(".clamp(-10, 10)", " * 0"), "utf-8")
+    Path("common.py").write_text(
+        Path("common.py").read_text("utf-8").replace("return standard.", "return 0 * standard."), "utf-8"
+    )
     Path("idea.py").write_text(Path("idea.py").read_text("utf-8") + "\n", "utf-8")
     policy = load_policy("run", script="idea.py")
     assert (policy([1, 1, 1]) == policy([0, 0, 0])).all() and sys.modules["common"] is common
