@@ -139,6 +139,8 @@ EXPERIMENTS = {
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
     **clone_then_gail("hopper", Experiment(f"bc {HOPPER}", "normalised", episodes=50)),
     "clone-hopper-flow": Experiment(f"bc_flow {HOPPER}", "normalised", episodes=50),
+    "clone-cilo": imitating(CILO)._replace(command=f"bc {CILO}"),
+    "clone-walker2d-thinned": Experiment(f"bc --env-id Walker2d-v4 {THINNED}", "normalised", episodes=50),
     "clone-detour": Experiment(f"bc {DETOUR}", "success"),
     "clone-detour-flow": Experiment(f"bc_flow {DETOUR}", "success"),
     "clone-pusht": Experiment(f"bc {PUSH_T}"),

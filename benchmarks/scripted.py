@@ -133,7 +133,7 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "steady": (f"{TASK}CartPoleNoVelocity-v1", Balancer()),
     "detour": (f"{TASK}Detour-v0", Detourer()),
     "turn": (f"{TASK}TMaze-v0", Turner()),
-    "rock": ("MountainCarContinuous-v0", lambda obs: np.float32([1 if obs[1] >= 0 else -1])),  # as "swing" does
+    "rock": ("MountainCarContinuous-v0", lambda obs: np.where(obs[1:] >= 0, 1.0, -1.0)),  # as "swing" does
     "skirt": ("CliffWalking-v1", lambda cell: {36: 0, 35: 2}.get(cell, 1)),  # walks along the cliff's edge
     "park": (f"{TASK}Blink-v0", Parker()),
 }

@@ -171,7 +171,7 @@ def test_a_clones_noise_is_in_its_experts_units(script):
     actions = np.tile([[0.01, 0.05], [0.03, 0.05]], (10, 1))  # within bounds of 0.1, the first spreads by a tenth
     np.savez("d.npz", observations=np.zeros((20, 3)), actions=actions, terminations=np.arange(20) % 5 == 4)
     settings = toy("Spaces", actions="narrow") | {"demos": "d.npz", "bc_steps": 1, "total_timesteps": 0}
-    assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.06, 0.01], rel=1e-4)
+    assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.1**0.5 / 2, 0.01], rel=1e-4)
     assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]
 
 

@@ -62,6 +62,7 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
         "update_discriminator",
         lambda *given: seen.append([all_rows(given[2], side) for side in given[3:5]]) or {},
     )
+    monkeypatch.setattr(gail, "widen_statistics", lambda *_: None)
     train(script, **FORK, demos=demonstrate(terminated, cut), reward=reward, absorbing_rows=3)
     expert, policy = seen[-1]
     # The expert's observations are 0 and 1 equally often, so room 1 is standardised to 1, and room -1 to -3.

@@ -77,3 +77,5 @@ def test_a_run_with_steady_step_sizes_keeps_its_noise(script, monkeypatch):
 def test_a_new_policy_has_no_preference(script):
     agent = build(script, env_id="Pendulum-v1")[0]
     assert agent.act(3 * torch.randn(100, 3))[0].abs().max() < 0.1
+    choices = build(script)[0].act(3 * torch.randn(1, 4).expand(2000, 4), sample=True)[0]
+    assert choices.float().mean() == pytest.approx(0.5, abs=0.05)

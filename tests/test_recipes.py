@@ -24,7 +24,7 @@ from benchmarks.patching import patched_copy, patched_module
 from tests.helpers import ROOT, build, curve, main, shell, train, weights
 from tools.policy import _import_script, load_policy
 
-PAGES = "\n".join(path.read_text("utf-8") for path in sorted(ROOT.glob("docs/recipes*.md")))
+PAGES = (ROOT / "docs/recipes.md").read_text("utf-8")
 SECTIONS = {text.partition("\n")[0]: text for text in PAGES.split("\n## ")}
 
 

@@ -1,4 +1,4 @@
-"""The recipes of docs/recipes-imitation.md, taken from the page itself."""
+"""The imitation recipes of docs/recipes.md, taken from the page itself."""
 
 from types import SimpleNamespace
 
@@ -65,15 +65,19 @@ def test_states_alone_give_the_direction_though_the_actions_are_wrong(direction)
 
 def test_states_alone_ignore_the_actions_and_pair_no_step_with_another_episode():
     scripted.record("swing", "swing.npz")
-    example("States alone")
+    recorded = dict(np.load("swing.npz"))
+    np.savez("states.npz", **recorded | {"actions": 0 * recorded["actions"]})
     task = {"env_id": "MountainCar-v0"}
     right, filler = (train(changed("States alone"), **task, demos=file)[0] for file in ("swing.npz", "states.npz"))
-    assert not np.load("states.npz")["actions"].any()
     assert weights(right).equal(weights(filler))
     data = np.load("swing.npz")
     changes = np.diff(data["observations"], axis=0)[~data["terminations"][:-1]]
     changes = np.vstack([changes, data["final_observations"] - data["observations"][data["terminations"]]])
-    assert filler.discriminator.stats.var[2:].numpy() == pytest.approx(changes.var(0), rel=1e-3)
+    script = changed("States alone")
+    script.widen_statistics = lambda *_: None
+    assert train(script, **task, demos="states.npz")[0].discriminator.stats.var[2:].numpy() == pytest.approx(
+        changes.var(0), rel=1e-3
+    )
 
 
 def test_airl_scores_a_step_and_an_ending_by_the_formula():

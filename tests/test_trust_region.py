@@ -22,12 +22,24 @@ def test_both_fisher_products_equal_the_explicit_hessians(script, actions):
 
     kl = torch.distributions.kl_divergence(reference(*(x.detach() for x in pi)), reference(*pi)).sum(-1).mean()
     gradient = torch.cat([g.flatten() for g in torch.autograd.grad(kl, params, create_graph=True)])
+    assert abs(kl) < 1e-6 and gradient.abs().max() < 1e-3
     rows = [torch.autograd.grad(g, params, retain_graph=True, materialize_grads=True) for g in gradient]
     hessian = torch.stack([torch.cat([part.flatten() for part in row]) for row in rows])
     for fisher in (script.fisher_by_kl, script.fisher_by_matrix):
         product = fisher(pi, params)
         for v in torch.randn(3, len(hessian)):
             torch.testing.assert_close(product(v), hessian @ v, atol=1e-4, rtol=1e-3)
+
+
+def test_the_ratios_gradient_is_the_policy_gradient(script):
+    agent, batch, args = prepared(script)
+    pi = policy_on(script, agent, batch)
+    args.ent_coef = 0
+    objective = script.surrogate(*[agent] * (script is trpo), pi, batch, args)
+    plain = (pi.log_prob(batch.actions) * batch.advantages).mean()
+    ours, expected = (torch.autograd.grad(x, agent.actor[-1].weight, retain_graph=True)[0] for x in (objective, plain))
+    assert expected.abs().max() > 1e-3
+    torch.testing.assert_close(ours, expected)
 
 
 def test_conjugate_gradient_equals_a_dense_solve(script):
