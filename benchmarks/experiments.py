@@ -34,15 +34,15 @@ CAMERAS = {
     for form in ("bytes", "float", "dict", "stacked")
 }
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
-UNSEEN = (  # no setting of ppo.py was chosen on these
-    "LunarLander-v3",
-    "BipedalWalker-v3",
-    "Acrobot-v1",
-    "Pendulum-v1",
-    "Reacher-v4",
-    "InvertedDoublePendulum-v4",
-    "Pusher-v5",
-)
+UNSEEN = {  # no setting of ppo.py was chosen on these; both sides take their most likely actions
+    "lunarlander": "--env-id LunarLander-v3 --eval-greedy",
+    "bipedalwalker": "--env-id BipedalWalker-v3",
+    "acrobot": "--env-id Acrobot-v1 --eval-greedy",
+    "pendulum": "--env-id Pendulum-v1",
+    "reacher": "--env-id Reacher-v4",
+    "inverteddoublependulum": "--env-id InvertedDoublePendulum-v4",
+    "pusher": "--env-id Pusher-v5",
+}
 
 TIANSHOU = "sampled actions; v3 envs, best point of a 10-seed mean"
 ZOO = "most likely actions; v3 envs, one run, settings tuned for each task"
@@ -126,8 +126,8 @@ EXPERIMENTS = {
         for script, seeds in {"ppo": TEN[:5], "trpo": TEN[:3], "a2c": TEN[:3]}.items()
         for env in MUJOCO
     },
-    **{f"unseen-{env.lower()[:-3]}": Experiment(f"ppo --env-id {env}") for env in UNSEEN},
-    **{f"unseen-{env.lower()[:-3]}-sb3": Experiment(f"benchmarks.sb3_ppo --env-id {env}") for env in UNSEEN},
+    **{f"unseen-{name}": Experiment(f"ppo {flags}") for name, flags in UNSEEN.items()},
+    **{f"unseen-{name}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}") for name, flags in UNSEEN.items()},
     "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
     **{

@@ -1,4 +1,4 @@
-"""The imitation library's GAIL, with its tuned Hopper settings, against the stopwatch. sooner.py runs this file.
+"""The imitation library's GAIL, with the settings that it tuned for seals/Hopper-v1. sooner.py runs this file.
 
 imitation needs older packages than plainrl does, so give it a virtual environment of its own:
 
@@ -7,7 +7,6 @@ pip install torch==2.13.0 imitation==1.0.1 "setuptools<81" mujoco imageio
 
 import json
 import sys
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,24 +22,24 @@ from stable_baselines3 import PPO
 from benchmarks.stopwatch import HOPPER, Stopwatch
 
 
-def first_episodes(count: int) -> Transitions:
-    data = np.load(Path(__file__).parents[1] / "algos" / "demos" / f"{HOPPER}.npz")
+def read(path: str) -> Transitions:
+    data = np.load(path)
     ended = data["terminations"] | data["truncations"]
-    rows = np.arange(np.flatnonzero(ended)[count - 1] + 1)
+    rows = np.arange(len(ended))
     obs, next_obs = data["observations"][rows], data["observations"][rows + ~ended[rows]]  # its D reads no next_obs
     return Transitions(obs, data["actions"][rows], np.array([{}] * len(rows)), next_obs, ended[rows])
 
 
-def main(seed: int, goal: float, limit: float) -> None:
+def main(demos: str, env_kwargs: str, seed: int, goal: float, limit: float) -> None:
     torch.set_num_threads(1)
-    envs = make_vec_env(HOPPER, rng=np.random.default_rng(seed), n_envs=8)
+    envs = make_vec_env(HOPPER, rng=np.random.default_rng(seed), n_envs=8, env_make_kwargs=json.loads(env_kwargs))
     policy = {"activation_fn": torch.nn.ReLU, "features_extractor_class": NormalizeFeaturesExtractor}
     settings = {"n_steps": 512, "batch_size": 512, "n_epochs": 20, "learning_rate": 4.4e-5, "clip_range": 0.1}
     settings |= {"gamma": 0.995, "gae_lambda": 0.98, "ent_coef": 0.00126, "vf_coef": 0.2, "max_grad_norm": 0.9}
     learner = PPO("MlpPolicy", envs, policy_kwargs=policy, seed=seed, device="cpu", **settings)  # type: ignore[arg-type]
     net = BasicRewardNet(envs.observation_space, envs.action_space, normalize_input_layer=RunningNorm)
     trainer = GAIL(
-        demonstrations=first_episodes(4),
+        demonstrations=read(demos),
         demo_batch_size=128,
         venv=envs,
         gen_algo=learner,
@@ -50,7 +49,7 @@ def main(seed: int, goal: float, limit: float) -> None:
         allow_variable_horizon=True,
         custom_logger=logger.configure(format_strs=[]),
     )
-    with (watch := Stopwatch(goal, limit)):
+    with (watch := Stopwatch(goal, limit, env_kwargs)):
         trainer.train(
             3_000_000, lambda _: watch.check(learner.num_timesteps, lambda x: learner.predict(x, deterministic=True)[0])
         )
@@ -58,4 +57,4 @@ def main(seed: int, goal: float, limit: float) -> None:
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), *map(float, sys.argv[2:]))
+    main(**json.loads(sys.argv[1]))

@@ -2,6 +2,7 @@
 
 python -m benchmarks.sooner ppo
 python -m benchmarks.sooner gail --peer-python OTHER/bin/python     (see imitation_gail.py)
+python -m benchmarks.sooner gail-seals --peer-python OTHER/bin/python
 """
 
 import json
@@ -21,19 +22,20 @@ import common
 from algos import gail, ppo
 from benchmarks.patching import after_each_round
 from benchmarks.speed import settings
-from benchmarks.stopwatch import HOPPER, Stopwatch
+from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
 
 # name: the goal, the peer, the multiple of our median time that the peer is given, and the seeds
 CONTESTS = {
     "ppo": ("`ppo.py` to a return of 3,000", "SB3's PPO", 4, (1, 2, 3, 4, 5)),
     "gail": ("`gail.py` to 0.9 normalised, from 4 episodes", "imitation's GAIL", 10, (1, 2, 3)),
+    "gail-seals": ("`gail.py` to the same return on seals/Hopper-v1", "imitation's GAIL", 10, (1, 2, 3)),
 }
 
 
 def ours(name: str, goal: float, seed: int, **changes: Any) -> dict[str, Any]:
-    script: Any = {"ppo": ppo, "gail": gail}[name]
-    watch = Stopwatch(goal, math.inf)
+    script: Any = ppo if name == "ppo" else gail
+    watch = Stopwatch(goal, math.inf, changes.get("env_kwargs", "{}"))
 
     def check(checkpoint: common.Checkpoint) -> None:
         watch.check(checkpoint.step, common.Policy(checkpoint.agent, checkpoint.envs.edge, torch.device("cpu")))
@@ -52,25 +54,41 @@ def stable_baselines(goal: float, limit: float, seed: int) -> dict[str, Any]:
     torch.set_num_threads(1)
     envs: Any = VecNormalize(make_vec_env(HOPPER, seed=seed))
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu")
-    with (watch := Stopwatch(goal, limit)):
+    with (watch := Stopwatch(goal, limit, "{}")):
         while model.num_timesteps < 1_000_000:
             model.learn(1, reset_num_timesteps=False)  # one round
             watch.check(model.num_timesteps, lambda x: model.predict(envs.normalize_obs(x), deterministic=True)[0])
     return watch.result
 
 
-def imitation(python: str, goal: float, limit: float, seed: int) -> dict[str, Any]:
-    argv = [python, "-m", "benchmarks.imitation_gail", str(seed), str(goal), str(limit)]
-    return json.loads(subprocess.check_output(argv, cwd=ROOT).splitlines()[-1])
+def imitation(python: str, goal: float, limit: float, seed: int, **task: str) -> dict[str, Any]:
+    given = json.dumps({"goal": goal, "limit": limit, "seed": seed, **task})
+    output = subprocess.check_output([python, "-m", "benchmarks.imitation_gail", given], cwd=ROOT)
+    return json.loads(output.splitlines()[-1])
 
 
-def gail_goal() -> float:
-    args, floor = common.DemoArgs(HOPPER, num_demos=4), random_return(HOPPER)
-    expert: Any = common.load_demos(args, common.make_env(args)).mean_return
-    return floor + 0.9 * (float(expert) - floor)
+def with_distance(observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
+    """Whole episodes [E, T, ...] of Hopper-v4 as seals shows them. The rewards tell how far the hopper has come."""
+    moves = 0.008 * (rewards - 1 + 0.001 * np.square(actions).sum(-1))  # a step lasts 0.008 s
+    distances = moves.cumsum(1) - moves  # before each step
+    return np.concatenate([distances[..., None], observations], -1)
 
 
-def main(name: Literal["ppo", "gail"], /, peer_python: str = sys.executable, margin: float = 1.05) -> None:
+def write_gail_demos(path: str, seals: bool) -> float:
+    """Write the first four shipped episodes, none of which has a fall. Returns 0.9 normalised as a return."""
+    with np.load(ROOT / "algos" / "demos" / f"{HOPPER}.npz") as shipped:
+        arrays: Any = {key: shipped[key][:4000] for key in common.DEMO_KEYS}
+    if seals:
+        episodes = (np.array(np.split(arrays[key], 4)) for key in ("observations", "actions", "rewards"))
+        arrays["observations"] = np.concatenate(with_distance(*episodes))
+    np.savez(path, **arrays)
+    floor = random_return(HOPPER)
+    return floor + 0.9 * (float(arrays["rewards"].sum()) / 4 - floor)
+
+
+def main(
+    name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.executable, margin: float = 1.05
+) -> None:
     """Two runs at a time, with a thread each.
 
     Args:
@@ -79,10 +97,15 @@ def main(name: Literal["ppo", "gail"], /, peer_python: str = sys.executable, mar
         margin: multiplies the time that a peer is given; a run stopped there has only a lower bound
     """
     (*_, patience, seeds), record = CONTESTS[name], provenance()
-    goal, changes = (3000.0, {}) if name == "ppo" else (gail_goal(), {"num_demos": 4})
-    peer: Any = stable_baselines if name == "ppo" else partial(imitation, peer_python)
-    with ProcessPoolExecutor(2) as pool:
-        record["ours"] = list(pool.map(partial(ours, name, goal, **changes), seeds))
+    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
+        goal = 3000.0
+        task: dict[str, str] = {}
+        peer: Any = stable_baselines
+        if name != "ppo":
+            task = {"demos": f"{folder}/demos.npz", "env_kwargs": SEALS if name == "gail-seals" else "{}"}
+            goal = write_gail_demos(task["demos"], seals=name == "gail-seals")
+            peer = partial(imitation, peer_python, **task)
+        record["ours"] = list(pool.map(partial(ours, name, goal, **task), seeds))
         limit = margin * patience * np.median([result["seconds"] for result in record["ours"]])
         record["theirs"] = list(pool.map(partial(peer, goal, float(limit)), seeds))
     save(f"sooner-{name}", record)

@@ -1,6 +1,7 @@
 """The training time until a policy first scores a goal on Hopper. It needs only Gymnasium, so any peer can use it."""
 
 import contextlib
+import json
 import time
 import warnings
 from collections.abc import Callable
@@ -10,15 +11,18 @@ import gymnasium as gym
 import numpy as np
 
 HOPPER = "Hopper-v4"
+# With these, it is seals/Hopper-v1: a fall ends no episode, and the observation begins with the distance covered.
+SEALS = '{"terminate_when_unhealthy": false, "exclude_current_positions_from_observation": false}'
 
 
 class Stopwatch(contextlib.suppress):
     """Train inside `with`, and call `check` after each round. It ends the training at the goal or the limit."""
 
-    def __init__(self, goal: float, limit: float, env_id: str = HOPPER, every: int = 8192) -> None:
+    def __init__(self, goal: float, limit: float, env_kwargs: str, env_id: str = HOPPER, every: int = 8192) -> None:
         super().__init__(StopIteration)
         with warnings.catch_warnings(action="ignore"):  # that v4 is out of date
-            self.goal, self.limit, self.every, self.env = goal, limit, every, gym.make(env_id)
+            self.env = gym.make(env_id, **json.loads(env_kwargs))
+        self.goal, self.limit, self.every = goal, limit, every
         self.result: dict[str, Any] = {"reached": False, "seconds": 0.0, "steps": 0, "best": -np.inf}
         self.started: float | None = None
 

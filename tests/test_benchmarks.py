@@ -116,6 +116,21 @@ def test_a_humanoids_distance_is_where_the_simulator_says_it_got_to():
     assert min(distances) > 0.3 and sweep.humanoid_distance(Path("d.npz")) == pytest.approx(np.mean(distances), 1e-4)
 
 
+def test_the_distance_that_seals_shows_is_recovered_from_the_rewards():
+    env = gym.make("Hopper-v4", **json.loads(stopwatch.SEALS))
+    env.action_space.seed(0)
+    obs, _ = env.reset(seed=0)
+    steps = []
+    for _ in range(10):  # too few for a fall
+        action = env.action_space.sample()
+        next_obs, reward, *_ = env.step(action)
+        steps.append((obs, action, reward))
+        obs = next_obs
+    shown, actions, rewards = (np.array([column]) for column in zip(*steps))
+    shown[..., 0] -= shown[0, 0, 0]  # an episode starts within 5 mm of 0
+    np.testing.assert_allclose(sooner.with_distance(shown[..., 1:], actions, rewards), shown, atol=1e-7)
+
+
 def test_a_race_compares_the_two_sides_within_each_turn(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     Path("speed-bare.json").write_text(json.dumps({"rates": [[300, 100], [400, 400], [900, 450]]}))
@@ -130,7 +145,7 @@ def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
         clock[0] += 1000
         return int(steps >= 30 and obs[2] + obs[3] > 0)
 
-    with (watch := stopwatch.Stopwatch(100, 60, "CartPole-v1", every=10)):
+    with (watch := stopwatch.Stopwatch(100, 60, "{}", "CartPole-v1", every=10)):
         for steps in range(10, 100, 10):
             clock[0] += 7
             watch.check(steps, act)
