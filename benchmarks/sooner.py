@@ -99,7 +99,7 @@ def main(
     (*_, patience, seeds), record = CONTESTS[name], provenance()
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
         goal = 3000.0
-        task: dict[str, str] = {}
+        task: dict[str, Any] = {}
         peer: Any = stable_baselines
         if name != "ppo":
             task = {"demos": f"{folder}/demos.npz", "env_kwargs": SEALS if name == "gail-seals" else "{}"}
