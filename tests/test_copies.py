@@ -18,6 +18,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     # Other kinds of policy.
     **dict.fromkeys(["Agent", "collect_rollout"], [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}]),
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"gail"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # an anchor; or one step
+    "update_discriminator": [{"gail"}],  # it adds noise to images
     "discriminator_loss": [OFF_POLICY],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
