@@ -45,7 +45,7 @@ def test_the_clone_of_an_expert_that_waits_five_steps_sets_off():
 
 
 def sigmas(script, monkeypatch, **settings):
-    """The σ that each of 25 rounds plays with, when none is learned."""
+    """The σ that each round of two steps plays with, when none is learned."""
     seen = []
     make_batch = script.make_batch
     monkeypatch.setattr(script, "make_batch", lambda *x: seen.append(x[0].log_std.exp().item()) or make_batch(*x))
@@ -56,16 +56,24 @@ def sigmas(script, monkeypatch, **settings):
 
 
 @having("fade_noise")
-def test_sigma_fades_in_the_second_half_and_the_finished_policy_keeps_the_last(script, monkeypatch):
-    assert sigmas(script, monkeypatch)[::4] == pytest.approx([2, 2, 2, 2, 1.44, 0.8, 0.2], rel=1e-3)
-    assert common.load_checkpoint("run")["state"]["agent"]["log_std"].exp() == pytest.approx(0.2, rel=1e-3)
+def test_sigma_fades_in_the_last_tenth_and_the_finished_policy_keeps_the_last(script, monkeypatch):
+    assert sigmas(script, monkeypatch) == pytest.approx([2] * 23 + [1.6, 0.8], rel=1e-3)
+    assert common.load_checkpoint("run")["state"]["agent"]["log_std"].exp() == pytest.approx(0.8, rel=1e-3)
+
+
+@having("fade_noise")
+def test_sigma_never_fades_below_a_tenth(script):
+    agent = build(script, env_id="Pendulum-v1", init_log_std=math.log(2))[0]
+    args = script.Args()
+    script.fade_noise(agent, torch.optim.Adam(agent.parameters()), args.total_timesteps - 1, args)
+    assert agent.log_std.exp().item() == pytest.approx(0.2)
 
 
 @having("fade_noise")
 def test_an_extended_run_gets_its_learned_sigma_back(script, monkeypatch):
     seen = sigmas(script, monkeypatch)
     main(script, "--resume", "run", "--total-timesteps", 104)
-    assert seen[24:27] == pytest.approx([0.2, 2, 2], rel=1e-3)
+    assert seen[24:27] == pytest.approx([0.8, 2, 2], rel=1e-3)
 
 
 @having("fade_noise")
