@@ -12,6 +12,7 @@ import numpy as np
 import tyro
 
 import common
+from algos.ppo import QUIET_SHARE
 from benchmarks import curves, scripted
 from benchmarks.ablations import ABLATIONS
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
@@ -78,8 +79,12 @@ def mean(name: str) -> str:
 
 
 def sampled_by_seed(name: str) -> list[float]:
-    """The returns of the training episodes in the last 2.5% of each run, whose actions are sampled."""
-    return [result["curve"][-1][1] for result in load(name)]
+    """Each run's last training return before its σ fades, since other libraries' sampled actions keep their noise."""
+    returns = []
+    for result in load(name):
+        noisy = [score for step, score in result["curve"] if step <= (1 - QUIET_SHARE) * result["steps"]]
+        returns.append(noisy[-1])
+    return returns
 
 
 def sampled(name: str) -> str:
@@ -147,7 +152,7 @@ def published() -> str:
     for script, sources in PUBLISHED.items():
         measures = {
             "most likely actions; final policy": by_seed,
-            "sampled actions; training episodes in the last 2.5% of steps": sampled_by_seed,
+            "sampled actions; training episodes just before σ fades, at 0.9M steps": sampled_by_seed,
         }
         for measure, ours in measures.items():
             columns = [ours(f"{script}-{env.lower()}") for env in MUJOCO]
@@ -283,7 +288,8 @@ def fill(text: str) -> str:
 
 def plot(file: str, panels: dict[str, str], columns: int) -> None:
     """Learning curves. `panels` maps each title to the pattern of its experiments' names."""
-    trained = [name for name in EXPERIMENTS if any(result["curve"] for result in load(name))]
+    from_scratch = [name for name, x in EXPERIMENTS.items() if "--init-from" not in x.command]
+    trained = [name for name in from_scratch if any(result["curve"] for result in load(name))]
     drawn: dict[str, dict[str, list[np.ndarray]]] = {}
     for title, pattern in panels.items():
         for name in fnmatch.filter(trained, pattern):

@@ -25,11 +25,11 @@ from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
 
-# name: the goal, the peer, the multiple of our median time that the peer is given, and the seeds
+# name: the goal, the peer, and the seeds
 CONTESTS = {
-    "ppo": ("`ppo.py` to a return of 3,000", "SB3's PPO", 4, (1, 2, 3, 4, 5)),
-    "gail": ("`gail.py` to 0.9 normalised, from 4 episodes", "imitation's GAIL", 10, (1, 2, 3)),
-    "gail-seals": ("`gail.py` to the same return on seals/Hopper-v1", "imitation's GAIL", 10, (1, 2, 3)),
+    "ppo": ("`ppo.py` to a return of 3,000", "SB3's PPO", (1, 2, 3, 4, 5)),
+    "gail": ("`gail.py` to 0.9 normalised, from 4 episodes", "imitation's GAIL", (1, 2, 3)),
+    "gail-seals": ("`gail.py` to the same return on seals/Hopper-v1", "imitation's GAIL", (1, 2, 3)),
 }
 
 
@@ -86,17 +86,15 @@ def write_gail_demos(path: str, seals: bool) -> float:
     return floor + 0.9 * (float(arrays["rewards"].sum()) / 4 - floor)
 
 
-def main(
-    name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.executable, margin: float = 1.05
-) -> None:
+def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.executable, limit: float = 400) -> None:
     """Two runs at a time, with a thread each.
 
     Args:
         name: the contest
         peer_python: a Python that has the imitation library
-        margin: multiplies the time that a peer is given; a run stopped there has only a lower bound
+        limit: the seconds that a peer's run is given; a run stopped there has only a lower bound
     """
-    (*_, patience, seeds), record = CONTESTS[name], provenance()
+    (*_, seeds), record = CONTESTS[name], provenance()
     with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
         goal = 3000.0
         task: dict[str, Any] = {}
@@ -106,8 +104,7 @@ def main(
             goal = write_gail_demos(task["demos"], seals=name == "gail-seals")
             peer = partial(imitation, peer_python, **task)
         record["ours"] = list(pool.map(partial(ours, name, goal, **task), seeds))
-        limit = margin * patience * np.median([result["seconds"] for result in record["ours"]])
-        record["theirs"] = list(pool.map(partial(peer, goal, float(limit)), seeds))
+        record["theirs"] = list(pool.map(partial(peer, goal, limit), seeds))
     save(f"sooner-{name}", record)
 
 

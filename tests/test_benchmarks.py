@@ -77,6 +77,12 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     assert report.seconds("ppo", "theirs") == ("over 7" if "over" in ratio else "10")
 
 
+def test_the_sampled_return_is_read_before_the_noise_fades(monkeypatch):
+    result = {"steps": 1000, "curve": [[800, 1], [890, 2], [950, 3], [1000, 4]]}
+    monkeypatch.setattr(report, "load", lambda name: [result])
+    assert report.sampled_by_seed("ppo-hopper") == [2]
+
+
 def test_a_ratio_sets_like_actions_beside_like(monkeypatch):
     sources = [("A", "most likely actions", (1, 2, 4, None, -5)), ("B", "sampled actions", (2, 1, 1, 8, 10))]
     monkeypatch.setattr(report, "PUBLISHED", {"x": sources})
