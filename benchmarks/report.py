@@ -192,20 +192,22 @@ def speed() -> str:
     return table("work, against, the two rates, ratio (range)", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 
 
+def timing(run: dict[str, Any]) -> str:
+    return f"{run['seconds']:,.0f}" if run["reached"] else f"over {run['seconds']:,.0f} (best {run['best']:,.0f})"
+
+
 def sooner() -> str:
     """A run that did not reach the goal counts as endless if it is ours, and as ending there if it is the peer's."""
     rows = []
     for name, (work, against, *_) in CONTESTS.items():
         for path in RESULTS.glob(f"sooner-{name}.json"):
             ours, theirs = (json.loads(path.read_text("utf-8"))[side] for side in ("ours", "theirs"))
-            cells = [
-                ", ".join("over " * (not x["reached"]) + f"{x['seconds']:,.0f}" for x in runs)
-                for runs in (ours, theirs)
-            ]
+            cells = [", ".join(map(timing, runs)) for runs in (ours, theirs)]
             bound = np.median([x["seconds"] for x in theirs])
             exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in theirs])
             ratio = float(bound / np.median([x["seconds"] if x["reached"] else np.inf for x in ours]))
-            rows.append([work, cells[0], against, cells[1], "over " * (not exact) + f"{ratio:.1f}"])
+            verdict = f"{ratio:.1f}" if exact else f"over {ratio:.1f}" if ratio else "unknown"
+            rows.append([work, cells[0], against, cells[1], verdict])
     missing = ", ".join(f"`{name}`" for name in CONTESTS if not (RESULTS / f"sooner-{name}.json").exists())
     header = "work, seconds by seed, against, its seconds, ratio of the medians"
     return table(header, rows) + f"\n\nNot measured: {missing}." * bool(missing)

@@ -64,17 +64,18 @@ def test_each_rows_command_parses_and_the_page_says_where_its_inputs_come_from()
 @pytest.mark.parametrize(
     ("ours", "theirs", "ratio"),
     [
-        ((1, 2, -3), (6, 10, -50), "| 5.0 |"),
+        ((1, 2, -3), (6, 10, -50), "| 5.0 |"),  # a negative time did not reach the goal
         ((1, 2, -3), (6, -7, -8), "| over 3.5 |"),
         ((1, -2, -3), (6, 10, 50), "| 0.0 |"),
+        ((1, -2, -3), (6, -7, -8), "| unknown |"),
     ],
 )
 def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, ratio, monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
-    runs = [[{"seconds": abs(x), "reached": x > 0} for x in side] for side in (ours, theirs)]  # negative: not reached
+    runs = [[{"seconds": abs(x), "reached": x > 0, "best": 9} for x in side] for side in (ours, theirs)]
     Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
     assert report.sooner().splitlines()[2].endswith(ratio)
-    assert report.seconds("ppo", "theirs") == ("over 7" if "over" in ratio else "10")
+    assert report.seconds("ppo", "theirs") == ("over 7" if theirs[1] < 0 else "10")
 
 
 def test_the_sampled_return_is_read_before_the_noise_fades(monkeypatch):
