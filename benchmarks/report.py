@@ -185,9 +185,10 @@ def speed() -> str:
     for name, (work, against, *_) in RACES.items():
         for path in RESULTS.glob(f"speed-{name}.json"):
             rates = np.array(json.loads(path.read_text("utf-8"))["rates"])  # [turns, 2]
-            low, middle, high = np.percentile(rates[:, 0] / rates[:, 1], [0, 50, 100])
-            medians = ", ".join(map(number, np.median(rates, axis=0)))
-            rows.append([work, against, medians, f"**{middle:.2f}** ({low:.2f} to {high:.2f})"])
+            low, high = np.percentile(rates[:, 0] / rates[:, 1], [0, 100])
+            ours, theirs = np.median(rates, axis=0)
+            ratio = f"**{ours / theirs:.2f}** ({low:.2f} to {high:.2f})"
+            rows.append([work, against, f"{number(ours)}, {number(theirs)}", ratio])
     missing = ", ".join(f"`{name}`" for name in RACES if not (RESULTS / f"speed-{name}.json").exists())
     return table("work, against, the two rates, ratio (range)", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 

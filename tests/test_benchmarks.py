@@ -138,10 +138,10 @@ def test_the_distance_that_seals_shows_is_recovered_from_the_rewards():
     np.testing.assert_allclose(sooner.with_distance(shown[..., 1:], actions, rewards), shown, atol=1e-7)
 
 
-def test_a_race_compares_the_two_sides_within_each_turn(monkeypatch):
+def test_a_races_ratio_agrees_with_its_rates_and_its_range_is_over_the_turns(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     Path("speed-bare.json").write_text(json.dumps({"rates": [[300, 100], [400, 400], [900, 450]]}))
-    assert report.speed().splitlines()[2].endswith("| 400, 400 | **2.00** (1.00 to 3.00) |")
+    assert report.speed().splitlines()[2].endswith("| 400, 400 | **1.00** (1.00 to 3.00) |")
 
 
 def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
