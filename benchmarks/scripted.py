@@ -21,6 +21,13 @@ def steer(obs: np.ndarray) -> np.ndarray:
     return np.clip(3 * (wanted - velocity), -1, 1).astype(np.float32)
 
 
+def moor(obs: np.ndarray) -> np.ndarray:
+    """Dock: line up with the berth, and slow down as the quay comes near."""
+    x, y, *velocity, berth = obs
+    wanted = np.array([min(0.8, 1.15 - x), 1.5 * (berth - y)])
+    return np.clip(3 * (wanted - velocity), -1, 1).astype(np.float32)
+
+
 def fetch(frame: np.ndarray) -> int:
     """Fetch: go right to the goal's column, stepping round the pit, and then up or down."""
     pit, goal, walker = (np.argwhere(frame[::2, ::2, colour] == 255)[0] for colour in range(3))
@@ -122,6 +129,7 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "fall": ("CartPole-v1", lambda obs: 0),  # always pushes left
     "balance": ("CartPole-v1", lambda obs: int(obs @ [0.1, 0.5, 10, 2] > 0)),  # a linear controller
     "steer": (f"{TASK}Pillar-v0", steer),
+    "moor": (f"{TASK}Dock-v0", moor),
     "skate": (f"{TASK}FrozenLakeNoSlip-v1", lambda cell: {0: 1, 4: 1, 8: 2, 9: 1, 13: 2, 14: 2}[cell]),
     "roll": (f"{TASK}PointMaze-v0", roll),
     "land": ("LunarLander-v3", land),

@@ -14,11 +14,11 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import tyro
 
 from algos import gail, ppo
+from benchmarks import hopper_demos
 from benchmarks.patching import after_each_round
 from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
@@ -67,26 +67,6 @@ def imitation(python: str, goal: float, limit: float, seed: int, **task: str) ->
     return json.loads(output.splitlines()[-1])
 
 
-def with_distance(observations: np.ndarray, actions: np.ndarray, rewards: np.ndarray) -> np.ndarray:
-    """Whole episodes [E, T, ...] of Hopper-v4 as seals shows them. The rewards tell how far the hopper has come."""
-    moves = 0.008 * (rewards - 1 + 0.001 * np.square(actions).sum(-1))  # a step lasts 0.008 s
-    distances = moves.cumsum(1) - moves  # before each step
-    return np.concatenate([distances[..., None], observations], -1)
-
-
-def write_gail_demos(path: str, seals: bool) -> float:
-    """Write the first four shipped episodes, none of which has a fall. Returns 0.9 normalised as a return."""
-    with np.load(ROOT / "algos" / "demos" / f"{HOPPER}.npz") as shipped:
-        keys = ("observations", "actions", "rewards", "terminations", "truncations")
-        arrays: Any = {key: shipped[key][:4000] for key in keys}
-    if seals:
-        episodes = (np.array(np.split(arrays[key], 4)) for key in ("observations", "actions", "rewards"))
-        arrays["observations"] = np.concatenate(with_distance(*episodes))
-    np.savez(path, **arrays)
-    floor = random_return(HOPPER)
-    return floor + 0.9 * (float(arrays["rewards"].sum()) / 4 - floor)
-
-
 def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.executable, limit: float = 400) -> None:
     """Two runs at a time, with a thread each.
 
@@ -102,7 +82,9 @@ def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.e
         peer: Any = stable_baselines
         if name != "ppo":
             task = {"demos": f"{folder}/demos.npz", "env_kwargs": SEALS if name == "gail-seals" else "{}"}
-            goal = write_gail_demos(task["demos"], seals=name == "gail-seals")
+            expert_return = hopper_demos.write(task["demos"], seals=name == "gail-seals")
+            floor = random_return(HOPPER)
+            goal = floor + 0.9 * (expert_return - floor)
             peer = partial(imitation, peer_python, **task)
         record["ours"] = list(pool.map(partial(ours, name, goal, **task), seeds))
         record["theirs"] = list(pool.map(partial(peer, goal, limit), seeds))

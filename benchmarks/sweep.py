@@ -21,7 +21,7 @@ import tyro
 from plainrl.support.study.jobs import finish_run, run_all
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks import scripted
+from benchmarks import hopper_demos, scripted
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, Experiment
 from benchmarks.patching import ROOT, patched_copy
 from plainrl import common, support
@@ -67,6 +67,8 @@ def resolve(word: str, seed: int) -> str:
             run(name, EXPERTS[name], 100, "--save-demos", path)
         elif not path.exists() and name in scripted.EXPERTS:
             scripted.record(name, path)
+        elif not path.exists() and name == "seals":
+            hopper_demos.write(path, seals=True)
         return str(path)
 
 

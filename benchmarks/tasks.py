@@ -241,6 +241,35 @@ class Pillar(gym.Env):
         return np.concatenate([self.position, self.velocity, self.goal], dtype=np.float32)
 
 
+class Dock(gym.Env):
+    """A boat must touch the quay, at x = 1, slowly and at its berth, which ends with 1. Any other touch ends with -1.
+
+    An observation is the boat's position and velocity, and the berth's y. That differs in each episode, so a
+    discriminator can tell a few demonstrations from the policy's episodes by it.
+    """
+
+    observation_space = Box(-np.inf, np.inf, (5,))
+    action_space = Box(-1, 1, (2,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.position = self.np_random.uniform((-1.1, -0.5), (-0.9, 0.5))
+        self.velocity = np.zeros(2)
+        self.berth = self.np_random.uniform(-0.5, 0.5)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.velocity = 0.95 * self.velocity + 0.1 * action
+        self.position = self.position + 0.1 * self.velocity
+        x, y = self.position
+        touched = bool(x >= 1)
+        docked = touched and bool(abs(y - self.berth) < 0.08 and np.linalg.norm(self.velocity) < 0.25)
+        return self.observe(), float(2 * docked - touched), touched, False, {"is_success": docked}
+
+    def observe(self) -> np.ndarray:
+        return np.array([*self.position, *self.velocity, self.berth], np.float32)
+
+
 class Fetch(gym.Env):
     """Walk the blue square of a noisy frame to the green one, which ends with 1. The red one ends with -1.
 
@@ -432,6 +461,22 @@ class Inventory(gym.Env):
         return self.stock, -float(left + 9 * lost), False, False, {}
 
 
+class Spike(gym.Wrapper):
+    """CartPole with one wild reward or reading in a whole run, as when the physics blows up once."""
+
+    steps = itertools.count()  # of all copies in this process
+
+    def __init__(self, what: str = "reward") -> None:
+        super().__init__(gym.make("CartPole-v1").unwrapped)
+        self.what = what
+
+    def step(self, action: Any) -> Any:
+        obs, reward, *rest = self.env.step(action)
+        if next(Spike.steps) != 5000:
+            return obs, reward, *rest
+        return (obs, -1e6, *rest) if self.what == "reward" else (np.full_like(obs, 1e6), reward, *rest)
+
+
 class Camera(gym.Env):
     """Walk to a red square on a noisy floor. The walker is a green square, but as a Dict it is only in the vector.
 
@@ -504,6 +549,7 @@ register("Blink-v0", Blink, 60)
 register("Camera-v0", camera, 30)
 register("CashOut-v0", CashOut, 2)
 register("Detour-v0", Detour, 100)
+register("Dock-v0", Dock, 100)
 register("Dot-v0", Dot)
 register("Fetch-v0", Fetch, 40)
 register("Hover-v0", Hover, 400)
@@ -514,6 +560,7 @@ register("PointMaze-v0", point_maze, 300)
 register("PushT-v0", BestReward, 300)
 register("Reach-v0", Reach, 50)
 register("Recall-v0", Recall)
+register("Spike-v0", Spike, 500)
 register("TMaze-v0", TMaze, 50)
 register("FrozenLakeNoSlip-v1", lambda: gym.make("FrozenLake-v1", is_slippery=False).unwrapped, 100)
 register("CartPoleNoVelocity-v1", without_velocity, 500, base="CartPole-v1", keep=[0, 2])

@@ -19,7 +19,7 @@ import pytest
 import torch
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks import patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
+from benchmarks import hopper_demos, patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
@@ -135,7 +135,7 @@ def test_the_distance_that_seals_shows_is_recovered_from_the_rewards():
         obs = next_obs
     shown, actions, rewards = (np.array([column]) for column in zip(*steps))
     shown[..., 0] -= shown[0, 0, 0]  # an episode starts within 5 mm of 0
-    np.testing.assert_allclose(sooner.with_distance(shown[..., 1:], actions, rewards), shown, atol=1e-7)
+    np.testing.assert_allclose(hopper_demos.with_distance(shown[..., 1:], actions, rewards), shown, atol=1e-7)
 
 
 def test_a_races_ratio_agrees_with_its_rates_and_its_range_is_over_the_turns(monkeypatch):

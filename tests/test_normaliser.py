@@ -2,12 +2,12 @@
 
 import itertools
 
-import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 
 from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo
+from benchmarks.tasks import Spike
 from plainrl import common
 from tests.helpers import ROOT, each, having, main, record, train
 from tests.simulators import simulator
@@ -130,28 +130,9 @@ def test_one_wild_reward_leaves_the_scale_of_the_others_and_its_own_size(script,
     assert last_scaled_reward(-1e6) > 0.4 * last_scaled_reward(1)  # counted in full, it would leave a thousandth
 
 
-class Spike(gym.Wrapper):
-    """CartPole with one wild reading or reward in a whole run, as when the physics blows up once."""
-
-    steps = itertools.count()  # of all copies
-
-    def __init__(self, what):
-        super().__init__(gym.make("CartPole-v1").unwrapped)
-        self.what = what
-
-    def step(self, action):
-        obs, reward, *rest = self.env.step(action)
-        if next(Spike.steps) != 5000:
-            return obs, reward, *rest
-        return (obs, -1e6, *rest) if self.what == "reward" else (np.full_like(obs, 1e6), reward, *rest)
-
-
-gym.register("Spike-v0", lambda what: Spike(what), max_episode_steps=500)
-
-
 @pytest.mark.slow
 @pytest.mark.parametrize("what", ["reading", "reward"])
 def test_ppo_balances_the_pole_after_a_spike(what):
     Spike.steps = itertools.count()
-    _, result = ppo.train(ppo.Args("Spike-v0", {"what": what}, total_timesteps=80_000, run_dir="run"))
+    _, result = ppo.train(ppo.Args("benchmarks.tasks:Spike-v0", {"what": what}, total_timesteps=80_000, run_dir="run"))
     assert np.mean(result["eval_returns"]) > 450

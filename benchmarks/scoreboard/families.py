@@ -50,6 +50,7 @@ ON_POLICY = Family(
         Task("maze", "new continuous sparse", f"{OURS}PointMaze-v0", steps(80), 0.2, 1, "success"),
         Task("lander", "new discrete", "LunarLander-v3", steps(100), -192, 220, episodes=20),
         Task("acrobot", "new discrete sparse", "Acrobot-v1", steps(30), -500, -80, episodes=30),
+        Task("spike", "new discrete outlier", f"{OURS}Spike-v0", steps(50), 22, 500, episodes=10),
         Task("camera", "new discrete images", f"{OURS}Camera-v0", steps(25), 0.2, 1, "success", episodes=100),
         Task("hopper-clone", "clone continuous good", "Hopper-v4", steps(60), 18, 3700, episodes=10, start="bc"),
         Task(
