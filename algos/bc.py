@@ -78,13 +78,6 @@ class Categorical(NamedTuple):
         return self.log_p.gather(-1, actions[..., None]).sum((-2, -1))
 
 
-def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
-    layer = nn.Linear(inputs, outputs)
-    nn.init.orthogonal_(layer.weight, gain)
-    nn.init.zeros_(layer.bias)
-    return layer
-
-
 def make_cnn(shape: tuple[int, int, int], width: int) -> nn.Sequential:
     """An image [B, C, H, W] to features [B, width]. H and W shrink to an eighth, with larger first strides if large."""
     strides = (4, 2, 1) if min(shape[1:]) >= 32 else (2, 2, 2)
@@ -95,7 +88,7 @@ def make_cnn(shape: tuple[int, int, int], width: int) -> nn.Sequential:
     size = layers(torch.zeros(1, *shape)).numel()
     # The last layer's inputs are all positive, so Adam moves its weights together. Without the LayerNorm, its output
     # grows until the tanh after it is flat, and the CNN learns no more.
-    return layers.extend([nn.Flatten(), linear(size, width), nn.LayerNorm(width, elementwise_affine=False)])
+    return layers.extend([nn.Flatten(), nn.Linear(size, width), nn.LayerNorm(width, elementwise_affine=False)])
 
 
 class ImageEncoder(nn.Module):
@@ -105,7 +98,7 @@ class ImageEncoder(nn.Module):
         super().__init__()
         *self.shapes, size = obs_shape
         self.cnns = nn.ModuleList(make_cnn(shape, width) for shape in self.shapes)
-        self.linear = linear(size, width) if size else None
+        self.linear = nn.Linear(size, width) if size else None
         self.sizes = [*map(math.prod, self.shapes), size]
 
     def forward(self, obs: Tensor) -> Tensor:
@@ -118,11 +111,12 @@ class ImageEncoder(nn.Module):
 
 def make_encoder(obs_shape: common.Shape, width: int) -> nn.Sequential:
     """Standardised observations [B, D] to features [B, width]."""
-    return nn.Sequential(ImageEncoder(obs_shape, width) if len(obs_shape) > 1 else linear(obs_shape[0], width))
+    has_images = len(obs_shape) > 1
+    return nn.Sequential(ImageEncoder(obs_shape, width) if has_images else nn.Linear(obs_shape[0], width))
 
 
-def make_network(obs_shape: common.Shape, width: int, outputs: int, gain: float) -> nn.Sequential:
-    head = [nn.Tanh(), linear(width, width), nn.Tanh(), linear(width, outputs, gain)]
+def make_network(obs_shape: common.Shape, width: int, outputs: int) -> nn.Sequential:
+    head = [nn.Tanh(), nn.Linear(width, width), nn.Tanh(), nn.Linear(width, outputs)]
     return make_encoder(obs_shape, width).extend(head)
 
 
@@ -142,8 +136,7 @@ class Agent(nn.Module):
             outputs = actions.shape[0]
             log_std = -0.5 if args.init_log_std is None else float(args.init_log_std)
             self.log_std = nn.Parameter(torch.full((outputs,), log_std))
-        # The small last layer starts the policy with no preference, whatever it observes.
-        self.actor = make_network(obs_shape, args.hidden_size, outputs, gain=0.01)
+        self.actor = make_network(obs_shape, args.hidden_size, outputs)
 
     def policy(self, obs: Tensor) -> Gaussian | Categorical:
         out = self.actor(self.obs_stats(obs))
