@@ -179,10 +179,11 @@ def fit_std(agent: Agent, demos: common.Demos, args: Args) -> None:
     """Give a clone noise to explore with: σ = √spread / 2, for the spread of the expert's actions within [-1, 1].
 
     A new policy's σ would ruin a precise controller. The square root leaves a poor clone enough noise to improve.
+    σ is at most 0.1. With more, further training suits the policy to its noise, and its mean alone may then fail.
     """
     if not agent.discrete and args.init_log_std is None:
         spread = torch.as_tensor(demos.actions[demos.kept].std(0))  # [A]
-        agent.log_std.copy_((spread.sqrt() / 2).clamp(min=0.01).log())
+        agent.log_std.copy_((spread.sqrt() / 2).clamp(0.01, 0.1).log())
 
 
 def train(args: Args) -> tuple[Agent, dict[str, Any]]:

@@ -54,16 +54,6 @@ ON_POLICY = Family(
         Task("camera", "new discrete images", f"{OURS}Camera-v0", steps(25), 0.2, 1, "success", episodes=100),
         Task("hopper-clone", "clone continuous good", "Hopper-v4", steps(60), 18, 3700, episodes=10, start="bc"),
         Task(
-            "hopper-quiet",
-            "clone continuous good",
-            "Hopper-v4",
-            steps(60),
-            low=18,
-            high=3700,
-            episodes=10,
-            start="bc --init-log-std -2.3",  # with as little noise as a long run can leave
-        ),
-        Task(
             "reach-clone",
             "clone continuous good precise",
             f"{OURS}Reach-v0",
