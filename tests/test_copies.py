@@ -13,14 +13,17 @@ TRUST_REGION = {"trpo", "trpo_lstm"}
 OFF_POLICY = {"sac", "gail_sac", "tdmpc2"}
 CLONES = {"bc", "bc_lstm"}  # they have no critic, and replay no rollout
 BOUNDED = {"a2c", "trpo", "ppo"}  # their loss reads the action bounds
+ORTHOGONAL = RECURRENT | {"gail", "bc_flow"}  # their first weights are not PyTorch's own
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
     **dict.fromkeys(["Rollout", "Batch", "make_batch"], [RECURRENT]),
     "ppo_loss": [RECURRENT, BOUNDED],
     **dict.fromkeys(["update_policy", "update_critic"], [RECURRENT]),
+    **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder", "make_network", "make_optimizer"], [ORTHOGONAL]),
     # Other kinds of policy.
     "collect_rollout": [RECURRENT, OFF_POLICY, {"tdmpc2"}],
     "Agent": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
+    "fit_std": [{"bc"}],  # it has an upper limit
     "Trunk": [CLONES],
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"gail"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # an anchor; or one step
     "update_discriminator": [{"gail"}],  # it adds noise to images

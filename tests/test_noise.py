@@ -141,7 +141,16 @@ def test_a_trained_policy_gets_more_noise_only_if_it_earns_no_less_with_it(scrip
     assert agent.log_std.item() == chosen
 
 
-@each(ON_POLICY)
+@having("FIRST_NOISE")
+@pytest.mark.parametrize("env_id", ["Pendulum-v1", "Ant-v4"])
+def test_a_new_policys_noise_is_as_long_for_any_number_of_joints(script, env_id):
+    agent, envs, _ = build(script, env_id=env_id)
+    obs = torch.zeros(20_000, *envs.obs_shape)
+    noise = agent.act(obs, sample=True)[0] - agent.act(obs)[0]
+    assert noise.square().sum(1).mean().sqrt().item() == pytest.approx(0.8, rel=0.02)
+
+
+@each([script for script in ON_POLICY if hasattr(script, "linear")])
 def test_a_new_policy_has_no_preference(script):
     agent = build(script, env_id="Pendulum-v1")[0]
     assert agent.act(3 * torch.randn(100, 3))[0].abs().max() < 0.1

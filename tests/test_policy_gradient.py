@@ -11,7 +11,7 @@ from torch import distributions
 
 from algos import a2c, bc_lstm, gail, gail_lstm, ppo, ppo_lstm, trpo
 from plainrl import common
-from tests.helpers import ON_POLICY, build, curve, each, having, policy_on, prepared, toy, train, weights
+from tests.helpers import ON_POLICY, build, curve, each, having, policy_on, prepared, toy, train, warmed_up, weights
 
 
 def pair(script, kind):
@@ -84,26 +84,24 @@ def test_the_objective_is_clipped_only_where_that_is_worse(script):
     agent, batch, args = prepared(script, num_steps=2, clip_coef=0.2)
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
     batch = batch._replace(log_probs=batch.log_probs - ratios.log(), advantages=advantages)
-    _, stats = script.ppo_loss(agent, batch, args, False)
+    _, stats = script.ppo_loss(agent, batch, args, *warmed_up(script))
     assert stats["policy_loss"].item() == pytest.approx(-(1.2 - 2 + 0.5 - 0.8) / 4, abs=1e-5)
     assert stats["clipfrac"] == 1
 
 
 @having("ppo_loss")
-def test_target_kl_ends_the_passes(script):
+def test_target_kl_ends_the_epochs(script):
     agent, batch, args = prepared(script, update_epochs=5, target_kl=1e-9)
     optimizer = torch.optim.Adam(agent.parameters(), 0.1)
-    script.update(agent, optimizer, batch, args, False)
+    script.update(agent, optimizer, batch, args, *warmed_up(script))
     assert optimizer.state[agent.actor[-1].bias]["step"] <= args.num_minibatches
 
 
 @pytest.mark.parametrize("actions", ["box", "multi"])
 def test_a2c_takes_ppos_first_full_batch_gradient(actions):
     agent, batch, args = prepared(ppo, **toy("Spaces", actions=actions), ent_coef=0.1)
-    ours = torch.autograd.grad(a2c.a2c_loss(agent, batch, a2c.Args(ent_coef=0.1), False)[0], list(agent.parameters()))
-    torch.testing.assert_close(
-        ours, torch.autograd.grad(ppo.ppo_loss(agent, batch, args, False)[0], agent.parameters())
-    )
+    ours = torch.autograd.grad(a2c.a2c_loss(agent, batch, a2c.Args(ent_coef=0.1))[0], list(agent.parameters()))
+    torch.testing.assert_close(ours, torch.autograd.grad(ppo.ppo_loss(agent, batch, args)[0], agent.parameters()))
 
 
 @each([a2c, ppo])
@@ -114,15 +112,7 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised(script, acti
     agent.actor[-1].bias.data = torch.tensor([0.9, -3])
     batch.advantages.zero_()
     loss = a2c.a2c_loss if script is a2c else ppo.ppo_loss
-    assert loss(agent, batch, args, False)[1]["policy_loss"].item() == pytest.approx(0.1 * excess**2)
-
-
-def test_ppo_spares_a_trained_policy_that_penalty():
-    agent, batch, args = prepared(ppo, **toy("Spaces", actions="box"))
-    agent.actor[-1].bias.data = torch.tensor([3.0, -3])
-    batch.advantages.zero_()
-    args.init_from = "clone"
-    assert ppo.ppo_loss(agent, batch, args, False)[1]["policy_loss"] == 0
+    assert loss(agent, batch, args)[1]["policy_loss"].item() == pytest.approx(0.1 * excess**2)
 
 
 @pytest.mark.parametrize("scripts", [(ppo, gail), (ppo_lstm, gail_lstm)], ids=["feed-forward", "recurrent"])
@@ -132,7 +122,7 @@ def test_gail_updates_its_policy_as_ppo_does(scripts, monkeypatch):
     agents = [copy.deepcopy(agent) for _ in scripts]
     for script, learner in zip(scripts, agents):
         torch.manual_seed(1)
-        script.update(learner, torch.optim.Adam(learner.parameters()), batch, args, False)
+        script.update(learner, torch.optim.Adam(learner.parameters()), batch, args, *warmed_up(script))
     assert weights(agents[0]).equal(weights(agents[1])) and not weights(agents[0]).equal(weights(agent))
 
 
@@ -155,7 +145,7 @@ def test_the_entropy_bonus_rewards_a_wider_policy(script):
             return script.cloning_loss(agent, chunk, torch.zeros(1, 16), given)[0]
         if hasattr(script, "surrogate"):
             return -script.surrogate(*[agent] * (script is trpo), policy_on(script, agent, batch), batch, given)
-        return (script.a2c_loss if script is a2c else script.ppo_loss)(agent, batch, given, False)[0]
+        return (script.a2c_loss if script is a2c else script.ppo_loss)(agent, batch, given, *warmed_up(script))[0]
 
     entropy = math.log(2 * math.pi * math.e)  # of two unit normals
     assert (loss(0.5) - loss(0)).item() == pytest.approx(-0.5 * entropy, abs=1e-4)
@@ -165,7 +155,9 @@ def test_the_entropy_bonus_rewards_a_wider_policy(script):
 def test_approx_kl_estimates_the_divergence_from_the_old_policy(script):
     agent, batch, args = prepared(script, **toy("Toy", continuous=True), num_steps=2000, init_log_std=0)
     agent.actor[-1].bias.data += 0.5
-    assert script.ppo_loss(agent, batch, args, False)[1]["approx_kl"].item() == pytest.approx(0.5**2 / 2, abs=0.02)
+    assert script.ppo_loss(agent, batch, args, *warmed_up(script))[1]["approx_kl"].item() == pytest.approx(
+        0.5**2 / 2, abs=0.02
+    )
 
 
 @each(ON_POLICY)
@@ -194,7 +186,7 @@ def test_the_critic_has_its_own_step_size_and_both_fall_in_the_second_half(scrip
 @each([ppo, gail])
 def test_the_policys_and_the_critics_gradients_are_clipped_apart(script):
     agent, batch, args = prepared(script, max_grad_norm=1e-3)
-    script.update(agent, script.make_optimizer(agent), batch, args, False)
+    script.update(agent, script.make_optimizer(agent), batch, args, *warmed_up(script))
     for network in (agent.actor, agent.critic):
         length = torch.cat([param.grad.flatten() for param in network.parameters()]).norm()
         assert length.item() == pytest.approx(1e-3, rel=0.01)

@@ -1,10 +1,11 @@
 """TRPO's parts, against explicit linear algebra."""
 
+import numpy as np
 import pytest
 import torch
 
 from algos import trpo, trpo_lstm
-from tests.helpers import each, policy_on, prepared, toy, weights
+from tests.helpers import curve, each, policy_on, prepared, toy, train, weights
 
 pytestmark = each([trpo, trpo_lstm])
 
@@ -114,8 +115,9 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised_and_a_step_s
     assert inside == pytest.approx(0.9) and outside > -2.99
 
 
-def test_the_trust_region_and_the_critics_step_size_fall_in_the_last_share_of_the_run(script, monkeypatch):
-    args = script.Args(total_timesteps=100, learning_rate=0.7, max_kl=0.1)
-    monkeypatch.setattr(script, "ANNEAL_SHARE", 0.4)
-    for step, share in {0: 1, 60: 1, 70: 0.75, 90: 0.25}.items():
-        assert script.schedule(step, args, pretrained=False) == pytest.approx((0.7 * share, 0.1 * share, False))
+def test_the_trust_region_and_the_critics_learning_rate_fall_in_the_second_half(script, monkeypatch):
+    regions = []
+    monkeypatch.setattr(script, "update_policy", lambda *given: regions.append(given[-1]) or {})
+    train(script, total_timesteps=128, learning_rate=0.7, max_kl=0.1, run_dir="run")
+    rates = [rate for _, rate in curve("run", "charts/learning_rate")]
+    assert np.c_[rates, regions] == pytest.approx(np.outer([1, 1, 1, 1, 1, 0.75, 0.5, 0.25], [0.7, 0.1]))

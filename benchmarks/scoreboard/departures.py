@@ -31,21 +31,8 @@ PPO = (
         BASELINES,
         affects="new",
         diff="""@@ train
--        else:  # one rollout, not trained on, gives the first observation statistics
--            agent.obs_stats.update(collect_rollout(agent, envs, args.num_steps, device).obs)
-@@ train
 -                    agent.obs_stats.update(rollout.obs)
 +                    pass
-""",
-    ),
-    Departure(
-        "first-rollout",
-        "One rollout, not trained on, gives their first statistics",
-        OURS,
-        affects="new",
-        diff="""@@ train
--        else:  # one rollout, not trained on, gives the first observation statistics
--            agent.obs_stats.update(collect_rollout(agent, envs, args.num_steps, device).obs)
 """,
     ),
     Departure(
@@ -75,24 +62,6 @@ PPO = (
 """,
     ),
     Departure(
-        "orthogonal-weights",
-        "First weights are orthogonal, and the policy's last layer is small",
-        BASELINES,
-        diff="""@@ linear
--    nn.init.orthogonal_(layer.weight, gain)
--    nn.init.zeros_(layer.bias)
-""",
-    ),
-    Departure(
-        "adam-epsilon",
-        "Adam's ε is 1e-5",
-        BASELINES,
-        diff="""@@ make_optimizer
--    return torch.optim.Adam([{"params": policy}, {"params": list(agent.critic.parameters())}], eps=1e-5, fused=True)
-+    return torch.optim.Adam([{"params": policy}, {"params": list(agent.critic.parameters())}], fused=True)
-""",
-    ),
-    Departure(
         "critic-learning-rate",
         "The critic has a larger learning rate",
         "Spinning Up",
@@ -103,7 +72,7 @@ PPO = (
         "Both learning rates fall to zero in the run's second half",
         f"after {BASELINES}",
         diff="""@@ set_learning_rates
--    scale = min(left / ANNEAL_SHARE, 1) if args.anneal_lr else 1
+-    scale = min(left / ANNEAL_FRACTION, 1) if args.anneal_lr else 1
 +    scale = 1
 """,
     ),
@@ -119,13 +88,13 @@ PPO = (
         OURS,
         affects="images",
         diff="""@@ make_cnn
--    return layers.extend([nn.Flatten(), linear(size, width), nn.LayerNorm(width, elementwise_affine=False)])
-+    return layers.extend([nn.Flatten(), linear(size, width)])
+-    return layers.extend([nn.Flatten(), nn.Linear(size, width), nn.LayerNorm(width, elementwise_affine=False)])
++    return layers.extend([nn.Flatten(), nn.Linear(size, width)])
 """,
     ),
     Departure(
         "bound-penalty",
-        "A new policy's loss has a penalty on means beyond the action bounds",
+        "The loss has a penalty on means beyond the action bounds",
         "after rl_games",
         affects="continuous",
         diff="""@@ ppo_loss
@@ -152,7 +121,7 @@ PPO = (
 -        guard = KLGuard(pretrained)
 +        guard = KLGuard(False)
 @@ train
--                if pretrained and not critic_only:
+-                if pretrained:
 -                    guard.update(approx_kl(agent, batch), step, args)
 """,
     ),
@@ -174,13 +143,6 @@ PPO = (
         diff="""@@ train
 -            widen_noise(agent, envs, args)
 """,
-    ),
-    Departure(
-        "critic-warmup",
-        "From a trained policy, the critic first learns alone",
-        OURS,
-        affects="clone",
-        flags="--critic-warmup 0",
     ),
 )
 
