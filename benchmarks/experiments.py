@@ -34,7 +34,7 @@ CAMERAS = {
     for form in ("bytes", "float", "dict", "stacked")
 }
 MUJOCO = ("Hopper", "Walker2d", "HalfCheetah", "Ant", "Swimmer")
-UNSEEN = {  # no setting of ppo.py was chosen on these; both sides take their most likely actions
+BESIDE_SB3 = {  # both sides take their most likely actions
     "lunarlander": "--env-id LunarLander-v3 --eval-greedy",
     "bipedalwalker": "--env-id BipedalWalker-v3",
     "acrobot": "--env-id Acrobot-v1 --eval-greedy",
@@ -42,6 +42,7 @@ UNSEEN = {  # no setting of ppo.py was chosen on these; both sides take their mo
     "reacher": "--env-id Reacher-v4",
     "inverteddoublependulum": "--env-id InvertedDoublePendulum-v4",
     "pusher": "--env-id Pusher-v5",
+    "inventory": f"{TASK}Inventory-v0",
 }
 
 TIANSHOU = "sampled actions; v3 envs, best point of a 10-seed mean"
@@ -126,8 +127,14 @@ EXPERIMENTS = {
         for script, seeds in {"ppo": TEN[:5], "trpo": TEN[:3], "a2c": TEN[:3]}.items()
         for env in MUJOCO
     },
-    **{f"unseen-{name}": Experiment(f"ppo {flags}") for name, flags in UNSEEN.items()},
-    **{f"unseen-{name}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}") for name, flags in UNSEEN.items()},
+    **{
+        f"short-{env.lower()}": Experiment(
+            f"ppo --env-id {env}-v4 --total-timesteps 500000", episodes=50, seeds=TEN[:5]
+        )
+        for env in MUJOCO[:4]
+    },
+    **{f"beside-{name}": Experiment(f"ppo {flags}") for name, flags in BESIDE_SB3.items()},
+    **{f"beside-{name}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}") for name, flags in BESIDE_SB3.items()},
     "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
     **{
