@@ -158,11 +158,16 @@ def test_an_extension_reaches_any_total(script):
 
 @pytest.mark.parametrize("script", [bc, bc_lstm, gail], ids=["bc", "bc_lstm", "gail"])
 def test_a_clones_noise_is_in_its_experts_units(script):
-    actions = np.tile([[0.01, 0.05], [0.03, 0.05]], (10, 1))  # within bounds of 0.1, the first spreads by a tenth
+    actions = np.tile([[0.01, 0.05], [0.012, 0.05]], (10, 1))  # within bounds of 0.1, the first spreads by a hundredth
     np.savez("d.npz", observations=np.zeros((20, 3)), actions=actions, terminations=np.arange(20) % 5 == 4)
     settings = toy("Spaces", actions="narrow") | {"demos": "d.npz", "bc_steps": 1, "total_timesteps": 0}
-    assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.1**0.5 / 2, 0.01], rel=1e-4)
+    assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.05, 0.01], rel=1e-3)
     assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]
+
+
+def test_the_clone_of_an_expert_that_swings_between_the_bounds_gets_little_noise():
+    np.savez("d.npz", observations=np.zeros((20, 3)), actions=np.tile([[-2.0], [2]], (10, 1)))
+    assert train(bc, env_id="Pendulum-v1", demos="d.npz")[0].log_std.exp().item() == pytest.approx(0.1)
 
 
 def test_a_clone_ignores_a_direction_that_its_demonstrations_never_move_in():

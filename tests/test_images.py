@@ -135,7 +135,7 @@ def test_gail_limits_a_rounds_kl_if_its_policy_has_a_cnn(env, given, used, monke
 
 def test_large_steps_on_a_still_picture_do_not_saturate_the_tanh():
     """Every step pushes the output the same way, as a critic's first ones do."""
-    network = ppo.make_network(((4, 42, 42), 0), 64, 1, gain=1.0)
+    network = ppo.make_network(((4, 42, 42), 0), 64, 1)
     optimizer = torch.optim.Adam(network.parameters(), 3e-3)
     obs = torch.randn(8, 4 * 42 * 42)
     for _ in range(30):

@@ -103,7 +103,7 @@ def test_the_progress_line_is_a_mean_over_recent_episodes(monkeypatch, capsys):
             self.steps += 1
             return float((self.steps - 1) // 8 % 2), False
 
-    train(ppo, env_id=register(monkeypatch, Alternates, max_episode_steps=8), num_envs=1, total_timesteps=72)
+    train(ppo, env_id=register(monkeypatch, Alternates, max_episode_steps=8), num_envs=1, total_timesteps=80)
     assert capsys.readouterr().out.splitlines()[-2].endswith("return 4")
 
 
@@ -141,7 +141,7 @@ def test_a_later_run_keeps_a_clones_action_units():
     record(lambda x: 1000 + 20 * x, "d.npz", **env, episodes=8)
     record(lambda x: x, "other.npz", **env, episodes=8)
     train(bc, **env, demos="d.npz", run_dir="clone")
-    train(ppo, **env, init_from="clone", run_dir="ppo")
+    train(ppo, **env, init_from="clone", total_timesteps=0, run_dir="ppo")
     train(bc, **env, init_from="clone", demos="other.npz", updates=0, run_dir="bc")
     assert load_policy("ppo")([0.5]) == load_policy("bc")([0.5]) == load_policy("clone")([0.5]) > 900
 

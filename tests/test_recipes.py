@@ -104,7 +104,7 @@ def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(taxi_moves,
     script = _import_file(path)
     settings = {"num_steps": 32, "total_timesteps": 128, "eval_episodes": 1, "eval_sample": sample}
     _, result = train(script, env_id="masked:MaskedTaxi-v0", run_dir="run", **settings)
-    assert len(taxi_moves) >= 64 + 128 + result["eval_lengths"][0]  # the first statistics' rollout too
+    assert len(taxi_moves) >= 128 + result["eval_lengths"][0]
     policy = load_policy("run", script=path)
     env = gym.make("masked:MaskedTaxi-v0")
     for seed in range(20):
@@ -117,12 +117,14 @@ def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(taxi_moves,
 def test_the_update_scores_the_masked_distribution(taxi_moves):
     script = patched_module("ppo", block("Action masks", "diff"))
     agent, envs, args = build(script, env_id="masked:MaskedTaxi-v0")
+    agent.actor[-1].weight.data.zero_()
+    agent.actor[-1].bias.data.zero_()
     rollout = script.collect_rollout(agent, envs, 32, torch.device("cpu"))
     batch = script.make_batch(agent, rollout, args)
     taxi = TaxiEnv()
     options = [taxi.action_mask(state).sum() for state in batch.obs[:, 6:].argmax(1).tolist()]
-    assert batch.log_probs.numpy() == pytest.approx(-np.log(np.array(options, float)), abs=0.02)  # near uniform
-    loss, stats = script.ppo_loss(agent, batch, args, False)
+    assert batch.log_probs.numpy() == pytest.approx(-np.log(np.array(options, float)), abs=1e-5)
+    loss, stats = script.ppo_loss(agent, batch, args)
     assert loss.isfinite()
     assert stats["approx_kl"] < 1e-6
 

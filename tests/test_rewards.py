@@ -105,7 +105,7 @@ def test_an_episode_that_tells_of_no_success_has_failed(key):
     _, result = train(ppo, **env, run_dir="run")
     assert curve("run", "charts/success_rate") == [(16, 0.25), (32, 0.25)] and result["eval_successes"] == [True] * 2
     train(ppo, **env, num_steps=2, total_timesteps=16, run_dir="short")  # a round in which none tells is a point too
-    assert [rate for _, rate in curve("short", "charts/success_rate")] == [0.5, 0, 0, 1]
+    assert [rate for _, rate in curve("short", "charts/success_rate")] == [1, 0, 0, 0]
 
 
 @pytest.mark.parametrize("nested", ["true", "false"])

@@ -132,11 +132,11 @@ def test_a_saved_result_gets_a_row_that_names_its_code(launched):
 
 
 def test_a_departures_row_is_its_removal_on_the_tasks_that_it_can_affect(launched):
-    command.main("ppo", without="critic-learning-rate")
-    assert sum("--critic-learning-rate" in flags for flags in launched) == 5
+    command.main("ppo", without="falling-kl")
+    assert sum("--init-from" in flags for flags in launched) == 10
     rows = {row.split()[1]: row for row in tables.departures("ppo").splitlines()}
-    assert "| 1 | +0.000 (+0.000 to +0.000) | a tie |" in rows["critic-learning-rate"]
-    assert "not measured" in rows["kl-limit"] and "critic-learning-rate" not in tables.trials("ppo")
+    assert "| 1 | +0.000 (+0.000 to +0.000) | a tie |" in rows["falling-kl"]
+    assert "not measured" in rows["kl-limit"] and "falling-kl" not in tables.trials("ppo")
 
 
 def test_edits_that_are_not_committed_are_part_of_the_source(monkeypatch, tmp_path):

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from algos import a2c, gail, ppo, ppo_lstm, trpo, trpo_lstm
-from benchmarks.experiments import UNSEEN
+from benchmarks.experiments import BESIDE_SB3
 from plainrl import common
 from tests.helpers import SCRIPTS, each, flags, main, refused, shell, toy, train
 
@@ -96,7 +96,7 @@ def test_defaults_then_preset_then_run_then_flags():
 @each([a2c, ppo, trpo, gail, ppo_lstm, trpo_lstm])
 def test_a_preset_is_a_run_length_and_at_most_two_settings_and_no_unseen_task_has_one(script):
     assert all(len(preset.keys() - {"total_timesteps"}) <= 2 for preset in script.PRESETS.values())
-    assert not script.PRESETS.keys() & {common.env_name(flags.split()[1]) for flags in UNSEEN.values()}
+    assert not script.PRESETS.keys() & {common.env_name(flags.split()[1]) for flags in BESIDE_SB3.values()}
 
 
 @each(SCRIPTS)

@@ -116,6 +116,7 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised_and_a_step_s
 
 
 def test_the_trust_region_and_the_critics_learning_rate_fall_in_the_second_half(script, monkeypatch):
+    monkeypatch.setattr(trpo_lstm, "ANNEAL_SHARE", 0.5)
     regions = []
     monkeypatch.setattr(script, "update_policy", lambda *given: regions.append(given[-1]) or {})
     train(script, total_timesteps=128, learning_rate=0.7, max_kl=0.1, run_dir="run")
