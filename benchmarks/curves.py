@@ -30,7 +30,7 @@ CASES = {
         (RETURN, "losses/explained_variance", "losses/entropy"),
     ),
     "gail": Case(
-        "gail --env-id Hopper-v4 --total-timesteps 80000",
+        "gail --env-id Hopper-v4 --total-timesteps 80000 --bc-coef 0",
         ("--reward logit", "--disc-learning-rate 1e-6"),
         (RETURN, "losses/discriminator_loss", "charts/imitation_reward"),
     ),

@@ -73,8 +73,9 @@ EXPERTS = {  # trained on seed 100; the scripted ones are in scripted.py
 }
 
 CONSTANT_REWARD = """@@ imitation_rewards
--    f = disc(rows)
-+    f = torch.ones_like(rows[:, 0])
+-    if args.reward == "positive":
++    f = torch.ones_like(f)
++    if args.reward == "positive":
 """
 
 
@@ -84,7 +85,7 @@ def with_control(name: str, command: str, measure: Literal["return", "normalised
 
 
 def with_cloning(name: str, experiment: Experiment) -> dict[str, Experiment]:
-    command = f"{experiment.command} --bc-steps 5000 --total-timesteps 0"
+    command = experiment.command.replace("gail", "bc", 1)
     return {name: experiment, f"{name}-cloning": experiment._replace(command=command)}
 
 
@@ -168,8 +169,10 @@ EXPERIMENTS = {
     "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
     "clone-steady": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @steady", episodes=20),
     "gail-hopper": imitating(HOPPER)._replace(seeds=TEN),
-    "gail-hopper-cloning": imitating(f"{HOPPER} --bc-steps 5000 --total-timesteps 0"),
-    "gail-hopper-constant": imitating(f"{HOPPER} --reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
+    "gail-hopper-cloning": Experiment(f"bc {HOPPER}", "normalised", episodes=50),
+    "gail-hopper-constant": imitating(f"{HOPPER} --bc-coef 0 --reward logit")._replace(
+        diff=CONSTANT_REWARD, seeds=(1,)
+    ),
     **with_cloning("gail-hopper-thinned", imitating(f"{HOPPER} {THINNED}")),
     **with_cloning("gail-walker2d-thinned", imitating(f"--env-id Walker2d-v4 {THINNED}")),
     **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}")),
@@ -214,7 +217,7 @@ EXPERIMENTS = {
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
     "gail_sac-humanoid": on_humanoid("gail_sac"),
-    "gail_sac-humanoid-cloning": on_humanoid("gail", "--bc-steps 5000 --total-timesteps 0"),
+    "gail_sac-humanoid-cloning": on_humanoid("bc"),
     "gail_sac-humanoid-constant": on_humanoid("gail_sac", "--reward logit")._replace(diff=CONSTANT_REWARD, seeds=(1,)),
     **with_prior("tdmpc2-pendulum", PENDULUM, (1, 2, 3)),
     **beside_sac("swingup", f"{TASK}cartpole-swingup-v0"),

@@ -188,7 +188,7 @@ def _from_format_1(saved: Saved) -> None:
     _upgrade_the_optimizer(saved)
     _upgrade_the_discriminator(saved)
     _upgrade_the_observations(saved)
-    if saved["algo"] == "gail":  # it kept no copy of its first policy, so the latest stands in
+    if saved["algo"] == "gail":  # a copy of 0.3's script wants its first policy, for which the latest stands in
         saved["state"]["anchor"] = saved["state"]["agent"]
     script = saved.get("script")
     saved["script"] = None if not script or _is_an_unchanged_copy(script) else script

@@ -9,7 +9,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from algos import bc, bc_flow, bc_lstm, gail, ppo
+from algos import bc, bc_flow, bc_lstm, ppo
 from benchmarks import scripted
 from plainrl import common
 from tests.helpers import CLONES, ROOT, curve, each, main, refused, toy, train
@@ -114,7 +114,7 @@ class Large(Toy):
     observe = lambda self: self.observation_space.sample()
 
 gym.register("Large-v0", Large, max_episode_steps=10)
-sizes = dict(num_envs=2, num_steps=8, total_timesteps=16, disc_steps=1, bc_steps=1, eval_episodes=0)
+sizes = dict(num_envs=2, num_steps=8, total_timesteps=16, disc_steps=1, eval_episodes=0)
 for file in ("few.npz", "many.npz"):
     gail.train(gail.Args("Large-v0", demos=file, **sizes))
     print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
@@ -156,11 +156,11 @@ def test_an_extension_reaches_any_total(script):
     assert main(script, "--resume", "run", "--updates", 100)[1]["steps"] == 100
 
 
-@pytest.mark.parametrize("script", [bc, bc_lstm, gail], ids=["bc", "bc_lstm", "gail"])
+@pytest.mark.parametrize("script", [bc, bc_lstm], ids=["bc", "bc_lstm"])
 def test_a_clones_noise_is_in_its_experts_units(script):
     actions = np.tile([[0.01, 0.05], [0.012, 0.05]], (10, 1))  # within bounds of 0.1, the first spreads by a hundredth
     np.savez("d.npz", observations=np.zeros((20, 3)), actions=actions, terminations=np.arange(20) % 5 == 4)
-    settings = toy("Spaces", actions="narrow") | {"demos": "d.npz", "bc_steps": 1, "total_timesteps": 0}
+    settings = toy("Spaces", actions="narrow") | {"demos": "d.npz"}
     assert train(script, **settings)[0].log_std.exp().tolist() == pytest.approx([0.05, 0.01], rel=1e-3)
     assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]
 

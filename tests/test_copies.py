@@ -13,10 +13,11 @@ TRUST_REGION = {"trpo", "trpo_lstm"}
 OFF_POLICY = {"sac", "gail_sac", "tdmpc2"}
 CLONES = {"bc", "bc_lstm"}  # they have no critic, and replay no rollout
 BOUNDED = {"a2c", "trpo", "ppo"}  # their loss reads the action bounds
-ORTHOGONAL = RECURRENT | {"gail", "bc_flow"}  # their first weights are not PyTorch's own
+ORTHOGONAL = RECURRENT | {"bc_flow"}  # their first weights are not PyTorch's own
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
-    **dict.fromkeys(["Rollout", "Batch", "make_batch"], [RECURRENT]),
+    "Rollout": [RECURRENT],
+    **dict.fromkeys(["Batch", "make_batch"], [RECURRENT, {"gail"}]),  # gail.py's hold steps to clone
     "ppo_loss": [RECURRENT, BOUNDED],
     **dict.fromkeys(["update_policy", "update_critic"], [RECURRENT]),
     **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder", "make_network", "make_optimizer"], [ORTHOGONAL]),
@@ -25,9 +26,10 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "Agent": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
     "fit_std": [{"bc"}],  # it has an upper limit
     "Trunk": [CLONES],
-    "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"gail"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # an anchor; or one step
-    "update_discriminator": [{"gail"}],  # it adds noise to images
-    "discriminator_loss": [OFF_POLICY],  # it has Mixup
+    "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # some take one step
+    # gail.py's absorbing states are simpler, and bc_lstm.py clones sequences.
+    **dict.fromkeys(["update_discriminator", "imitation_rewards", "draw", "cloning_loss"], [{"gail"}]),
+    "discriminator_loss": [OFF_POLICY, RECURRENT],  # it has Mixup
     "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
     "schedule": [TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
@@ -58,6 +60,17 @@ def test_same_name_means_same_text():
         for script, text in copies.items():
             groups[tuple(script in variant for variant in VARIANTS.get(definition, []))].add(text)
         assert definition in OWN or all(len(texts) == 1 for texts in groups.values()), definition
+
+
+def test_gail_is_ppo_with_additions():
+    """All that it lacks or changes is on this list, besides the docstring, the defaults and the presets."""
+    ppo, gail = (ROOT.joinpath(f"algos/{script}.py").read_text("utf-8") for script in ("ppo", "gail"))
+    code = ppo[ppo.index("class Gaussian") : ppo.index("# Settings tuned")]
+    widen_noise = code[code.index("def widen_noise") : code.index("def train")]  # it would read the env's reward
+    lacking = [line for line in code.replace(widen_noise, "").splitlines() if line not in gail.splitlines()]
+    subjects = ["bounds", "def make_batch", "return Batch", "out of bounds", "excess", "BOUND_COEF", '"ppo"']
+    subjects += ["widen_noise", "make_batch", "update(agent", "keeps the statistics", "obs_stats.update"]
+    assert len(lacking) == len(subjects) and all(subject in line for subject, line in zip(subjects, lacking)), lacking
 
 
 def test_every_script_is_tested_and_stands_alone():

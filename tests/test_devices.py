@@ -43,7 +43,7 @@ def test_every_path(script, obs, actions):
     env = toy("Spaces", obs="nested" if script is gail and obs == "channels_last" else obs, actions=actions)
     if script in [*OFF_POLICY, bc_flow]:
         env = toy("Spaces", obs="nested" if obs == "channels_last" else obs, actions="lopsided")
-    agent, result = train(script, **env, device=DEVICE, run_dir="run", bc_steps=1, critic_warmup=16, causal_entropy=0.1)
+    agent, result = train(script, **env, device=DEVICE, run_dir="run", critic_warmup=16, causal_entropy=0.1)
     assert next(agent.parameters()).device.type == DEVICE
     moved, _ = main(script, "--evaluate", "run", "--device", "cpu")
     assert weights(moved, True).equal(weights(agent, True))

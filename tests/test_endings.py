@@ -49,7 +49,16 @@ def all_rows(absorbing, side):
         return absorbing.draw_rows(side, 1)
 
 
-@each([gail, gail_sac])
+@pytest.mark.parametrize(
+    ("reward", "terminated", "cut", "state"), [("endings", 4, 0, -4), ("endings", 1, 3, -1), ("absorbing", 4, 0, 0)]
+)
+def test_an_absorbing_state_keeps_a_fraction_of_the_terminal_state_and_no_action(reward, terminated, cut, state):
+    agent, _ = train(gail, **FORK, demos=demonstrate(terminated, cut), total_timesteps=0)
+    last = torch.tensor([[-4, 0.5, 0]])
+    assert gail.absorbing_states(agent.discriminator, last, gail.Args(reward=reward)).tolist() == [[state, 0, 10]]
+
+
+@each([gail_sac])
 @pytest.mark.parametrize(
     ("reward", "terminated", "cut", "w"), [("endings", 4, 0, 1), ("endings", 1, 3, 0.25), ("absorbing", 4, 0, 0)]
 )
@@ -62,7 +71,6 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
         "update_discriminator",
         lambda *given: seen.append([all_rows(given[2], side) for side in given[3:5]]) or {},
     )
-    monkeypatch.setattr(gail, "widen_statistics", lambda *_: None)
     train(script, **FORK, demos=demonstrate(terminated, cut), reward=reward, absorbing_rows=3)
     expert, policy = seen[-1]
     # The expert's observations are 0 and 1 equally often, so room 1 is standardised to 1, and room -1 to -3.
@@ -74,7 +82,7 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
     torch.testing.assert_close(policy[len(steps) :], expected)
 
 
-@adversarial
+@each([gail_lstm, gail_sac])
 def test_endings_are_blurred_as_widely_as_the_experts_are_scattered(script, monkeypatch):
     seen = []
     monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or {})
@@ -92,7 +100,7 @@ def test_gail_seeks_a_good_ending_that_its_few_demonstrations_lack():
     """Any swing above the line ends Acrobot. A policy that waits for one of the expert's ten takes twice as long."""
     scripted.record("pump", "d.npz")
     _, result = main(
-        gail, "--env-id", "Acrobot-v1", "--demos", "d.npz", "--total-timesteps", 150_000, "--eval-episodes", 50
+        gail, "--env-id", "Acrobot-v1", "--demos", "d.npz", "--total-timesteps", 75_000, "--eval-episodes", 50
     )
     assert np.median(result["eval_lengths"]) < 105
 
@@ -105,15 +113,15 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     seen, rewards = [], script.imitation_rewards
     monkeypatch.setattr(script, "imitation_rewards", lambda *given: seen.append(given) or rewards(*given))
     settings = {"total_timesteps": 320, "disc_steps": 8, "disc_learning_rate": 1e-2, "learning_rate": 1e-9}
-    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1}
+    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1} | ({"gamma": 0.98} if script is gail else {})
     agent, _ = train(script, **FORK, **settings, demos=demonstrate(20), reward=reward)
-    disc, absorbing, *_, args = seen[-1]
+    disc, *absorbing, _, _, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
         first, state = agent.trunk(obs[:2], torch.zeros(2, agent.trunk.state_size))
         obs = script.with_memory(obs, torch.cat([first, agent.trunk(obs[2:], state)[0]]), disc, args)
     rows = disc.encode(obs, actions)
-    good, bad = rewards(disc, absorbing, rows[2:], torch.tensor([True, True]), args)
+    good, bad = rewards(disc, *absorbing, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most
 
 

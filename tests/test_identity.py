@@ -193,11 +193,6 @@ def test_a_run_from_another_machine_finds_its_demonstrations_as_they_were_given(
     assert main(bc, "--resume", "run", "--updates", 3)[1]["steps"] == 3
 
 
-def test_gail_records_the_kl_limit_that_it_used():
-    _, result = train(gail, **toy("Spaces", obs="camera"))
-    assert result["args"]["target_kl"] == 0.03
-
-
 def test_a_clone_is_not_scored_on_the_starts_of_its_demonstrations():
     train(ppo, **toy("Match"), total_timesteps=0, eval_episodes=20, save_demos="d.npz")
     agent, result = train(bc, **toy("Match"), demos="d.npz", eval_episodes=20)

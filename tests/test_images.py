@@ -123,16 +123,6 @@ def test_the_discriminator_learns_from_noisy_pixels_on_both_sides_and_from_the_r
         assert not rows[:, 1536 + 1683 + 288 :].any()
 
 
-@pytest.mark.parametrize(
-    ("env", "given", "used"), [(ROBOT, None, 0.03), (ROBOT, 2.0, 2.0), ({"env_id": "CartPole-v1"}, None, None)]
-)
-def test_gail_limits_a_rounds_kl_if_its_policy_has_a_cnn(env, given, used, monkeypatch):
-    seen = set()
-    monkeypatch.setattr(gail, "update", lambda agent, optimizer, batch, args, *_: seen.add(args.target_kl) or {})
-    train(gail, **env, target_kl=given)
-    assert seen == {used}
-
-
 def test_large_steps_on_a_still_picture_do_not_saturate_the_tanh():
     """Every step pushes the output the same way, as a critic's first ones do."""
     network = ppo.make_network(((4, 42, 42), 0), 64, 1)

@@ -10,13 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from algos import gail, ppo
+from algos import ppo
 from plainrl import common
 from tests.helpers import (
     IMITATORS,
     OFF_POLICY,
     SCRIPTS,
-    curve,
     each,
     flags,
     main,
@@ -64,13 +63,6 @@ def test_a_run_is_kept_though_its_evaluation_was_cut_off_or_is_made_again():
     second = Path("run/checkpoint.pt").read_bytes()
     main(ppo, "--resume", "run", "--total-timesteps", 64)
     assert Path("run/step-32.json").read_bytes() == first and Path("run/step-48.pt").read_bytes() == second
-
-
-def test_an_extension_takes_steps_that_suit_a_small_sigma():
-    train(gail, env_id="Pendulum-v1", total_timesteps=16 * 25, learning_rate=1e-3, run_dir="run")
-    main(gail, "--resume", "run", "--total-timesteps", 16 * 50)
-    rates = [rate for _, rate in curve("run", "charts/learning_rate")]
-    assert rates[0] == pytest.approx(1e-3) and max(rates[25:]) < 2e-4  # the schedule alone would go back to 1e-3
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from algos import bc_lstm, gail, gail_lstm, gail_sac, ppo
+from algos import bc, bc_lstm, gail, gail_lstm, gail_sac, ppo
 from benchmarks.tasks import Spike
 from plainrl import common
 from tests.helpers import ROOT, each, having, main, record, train
@@ -45,9 +45,9 @@ def matched_demonstrations():
     return "d.npz"
 
 
-@each([gail, bc_lstm])
+@each([bc, bc_lstm])
 def test_a_clone_ignores_a_small_move_of_a_reading_that_was_constant(script):
-    settings = {"demos": matched_demonstrations(), "bc_steps": 200, "total_timesteps": 0, "epochs": 5}
+    settings = {"demos": matched_demonstrations(), "updates": 200, "epochs": 5}
     _, result = train(script, **simulator("Scaled", steady=[0.01] * 4), **LEARNS, **settings)
     assert np.mean(result["eval_returns"]) > -0.08
 
@@ -57,7 +57,7 @@ def test_an_imitator_tells_apart_readings_far_beyond_the_experts(script):
     """Three goals may lie close together by chance."""
     obs = np.float32([[-0.01], [0.01]] * 4)
     np.savez("d.npz", observations=obs, actions=obs, terminations=np.ones(8), truncations=np.zeros(8))
-    agent, _ = train(script, **simulator("Scaled"), demos="d.npz", bc_steps=1, run_dir="run")
+    agent, _ = train(script, **simulator("Scaled"), demos="d.npz", run_dir="run")
     for loaded in (agent, main(script, "--evaluate", "run")[0]):
         stats = getattr(loaded, "trunk", loaded).obs_stats
         assert stats(torch.tensor([[0.2], [-0.5]])).flatten().tolist() == pytest.approx([20, -50], rel=0.01)

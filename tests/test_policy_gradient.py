@@ -81,7 +81,7 @@ def test_statistics_hold_still_through_a_rollout_and_its_update(script):
 
 @having("ppo_loss")
 def test_the_objective_is_clipped_only_where_that_is_worse(script):
-    agent, batch, args = prepared(script, num_steps=2, clip_coef=0.2)
+    agent, batch, args = prepared(script, num_steps=2, clip_coef=0.2, bc_coef=0)
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
     batch = batch._replace(log_probs=batch.log_probs - ratios.log(), advantages=advantages)
     _, stats = script.ppo_loss(agent, batch, args, *warmed_up(script))
@@ -118,11 +118,13 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised(script, acti
 @pytest.mark.parametrize("scripts", [(ppo, gail), (ppo_lstm, gail_lstm)], ids=["feed-forward", "recurrent"])
 def test_gail_updates_its_policy_as_ppo_does(scripts, monkeypatch):
     monkeypatch.setattr(ppo, "BOUND_COEF", 0)  # gail.py has no such penalty
-    agent, batch, args = prepared(scripts[0], **toy("Spaces", actions="box"))
+    agent, batch, args = prepared(scripts[1], **toy("Spaces", actions="box"), bc_coef=0)
+    agent.bounds = torch.tensor([-1, 1])
     agents = [copy.deepcopy(agent) for _ in scripts]
     for script, learner in zip(scripts, agents):
         torch.manual_seed(1)
-        script.update(learner, torch.optim.Adam(learner.parameters()), batch, args, *warmed_up(script))
+        own = script.Batch(*batch[: len(script.Batch._fields)])  # gail.py's also holds steps to clone
+        script.update(learner, torch.optim.Adam(learner.parameters()), own, args, *warmed_up(script))
     assert weights(agents[0]).equal(weights(agents[1])) and not weights(agents[0]).equal(weights(agent))
 
 

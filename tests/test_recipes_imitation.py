@@ -1,7 +1,5 @@
 """The imitation recipes of docs/recipes.md, taken from the page itself."""
 
-from types import SimpleNamespace
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -14,14 +12,13 @@ from benchmarks import scripted
 from benchmarks.patching import patched_module
 from plainrl import common
 from tests.helpers import curve, flags, main, train, weights
-from tests.test_endings import all_rows
 from tests.test_imitation import rewards
 from tests.test_recipes import block, example, flags_of
 
 CELLS = 6
 RING = {"env_id": f"{__name__}:Ring-v0"}
 BRISK = {"num_envs": 16, "num_steps": 32, "num_minibatches": 2, "update_epochs": 4, "learning_rate": 3e-3}
-BRISK |= {"hidden_size": 64, "disc_steps": 8, "eval_episodes": 10, "eval_greedy": True}
+BRISK |= {"hidden_size": 64, "disc_steps": 8, "eval_episodes": 10, "eval_greedy": True, "bc_coef": 0}
 ON_GAIL = ["States alone", "AIRL", "VAIL"]
 
 
@@ -74,7 +71,6 @@ def test_states_alone_ignore_the_actions_and_pair_no_step_with_another_episode()
     changes = np.diff(data["observations"], axis=0)[~data["terminations"][:-1]]
     changes = np.vstack([changes, data["final_observations"] - data["observations"][data["terminations"]]])
     script = changed("States alone")
-    script.widen_statistics = lambda *_: None
     assert train(script, **task, demos="states.npz")[0].discriminator.stats.var[2:].numpy() == pytest.approx(
         changes.var(0), rel=1e-3
     )
@@ -106,15 +102,14 @@ def test_airl_keeps_terminations_without_a_final_observation_but_no_such_truncat
     script = changed("AIRL")
     seen = []
     update = script.update_discriminator
-    monkeypatch.setattr(
-        script, "update_discriminator", lambda *given: seen.append(all_rows(*given[2:4])) or update(*given)
-    )
+    monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or update(*given))
     ends = {"terminations": [0, 1, 0, 0], "truncations": [0, 0, 0, 1]}
     np.savez("d.npz", observations=np.arange(16).reshape(4, 4) / 100, actions=[0, 1, 0, 1], **ends)
-    train(script, demos="d.npz", absorbing_rows=1)
+    train(script, demos="d.npz", num_steps=40, total_timesteps=160)
     first, second = seen
-    assert first[:, [9, 11]].tolist() == [[0, 0], [10, 0], [0, 0], [0, 10]]  # the flags of s' and of an absorbing row
-    assert not first[:, -2].equal(second[:, -2])  # log π follows the policy
+    flags = first[:, [0, 9, 11]].unique(dim=0)[:, 1:]  # by state, the flags of s' and of an absorbing sample
+    assert sorted(flags.tolist()) == [[0, 0], [0, 0], [0, 10], [10, 0]]
+    assert not first[:, -2].unique().equal(second[:, -2].unique())  # log π follows the policy
 
 
 def soft_optimal(rewards, gamma):
@@ -171,8 +166,7 @@ def test_vail_holds_the_information_to_its_limit_and_beta_at_zero_below_it(limit
     script, args, disc, expert, policy = bottleneck(
         max_information=limit, beta_learning_rate=0.05, disc_steps=400, disc_learning_rate=1e-2
     )
-    sides = SimpleNamespace(draw_rows=lambda rows, count: script.draw(count, rows)[0], blur=lambda *rows: rows)
-    script.update_discriminator(disc, torch.optim.Adam(disc.parameters()), sides, expert, policy, args)
+    script.update_discriminator(disc, torch.optim.Adam(disc.parameters()), expert, policy, args)
     kl = disc.sample(torch.cat([expert, policy]))[1].mean().item()
     if limit == 1000:
         assert disc.beta == 0

@@ -146,4 +146,46 @@ PPO = (
     ),
 )
 
-DEPARTURES: dict[str, tuple[Departure, ...]] = {"ppo": PPO}
+DAC = "Kostrikov et al. 2019"
+
+GAIL = (  # besides those of ppo.py
+    Departure("cloning-term", "The loss has a cloning term", "Jena et al. 2020", flags="--bc-coef 0", affects="term"),
+    Departure("absorbing-state", "A termination leads to an absorbing state", DAC, flags="--reward logit"),
+    Departure(
+        "terminal-states",
+        "The absorbing state keeps the terminal state",
+        OURS,
+        flags="--reward absorbing",
+    ),
+    Departure(
+        "terminal-weight",
+        "That state is scaled by the fraction of the expert's episodes that terminate",
+        OURS,
+        diff="""@@ Discriminator.fit
+-        self.w = float(demos.terminated.sum() / len(demos.ends))
++        self.w = 1.0
+""",
+    ),
+    Departure("gradient-penalty", "A penalty on its slope keeps D smooth", f"after {DAC}", "--gradient-penalty 0"),
+    Departure("discriminator-steps", "D takes several steps per iteration", OURS, flags="--disc-steps 1"),
+    Departure(
+        "pixel-noise",
+        "D learns from images with noise added",
+        OURS,
+        affects="images",
+        diff="""@@ draw
+-    drawn[:, :pixels] += torch.randn_like(drawn[:, :pixels])
+""",
+    ),
+    Departure(
+        "expert-statistics",
+        "The policy's observation statistics are the expert's, and stay fixed",
+        OURS,
+        diff="""@@ train
+                 metrics |= update(agent, optimizer, batch, args)
++                agent.obs_stats.update(rollout.obs)
+""",
+    ),
+)
+
+DEPARTURES: dict[str, tuple[Departure, ...]] = {"ppo": PPO, "gail": GAIL}

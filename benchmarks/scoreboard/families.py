@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from benchmarks.stopwatch import SEALS
+
 
 class Task(NamedTuple):
     """A short run. Its score is 0 at `low`, about a random policy's, and 1 at `high`, about a good run's."""
@@ -95,4 +97,48 @@ ON_POLICY = Family(
     ),
 )
 
-FAMILIES = {"on-policy": ON_POLICY}
+THINNED = "--num-demos 4 --demo-subsample 20"
+ALONE = "--bc-coef 0"
+FOUR_DOCKINGS = "--demos @moor --num-demos 4"
+
+
+def reaching(name: str, kinds: str, env: str, flags: str, start: str = "") -> Task:
+    """A task of ours that is scored by its success rate."""
+    return Task(name, kinds, f"{OURS}{env}-v0", flags, 0, 1, "success", episodes=100, start=start)
+
+
+IMITATION = Family(  # 1 is the demonstrations' score
+    scripts=("gail",),
+    tasks=(
+        Task("hopper", "term locomotion", "Hopper-v4", steps(100), 18, 3683, episodes=10),
+        Task("walker", "term locomotion", "Walker2d-v4", f"{steps(150)} {THINNED}", 3, 5737, episodes=10),
+        Task(
+            "seals",
+            "term locomotion",
+            "Hopper-v4",
+            f"{steps(100)} --env-kwargs '{SEALS}' --demos @seals",
+            low=18,
+            high=3685,
+            episodes=5,
+        ),
+        Task("acrobot", "term discrete ends", "Acrobot-v1", f"{steps(50)} --demos @pump", -500, -82),
+        Task("lander", "term discrete ends", "LunarLander-v3", f"{steps(60)} --demos @land", -192, 265, episodes=20),
+        reaching("pillar", "term ends", "Pillar", f"{steps(70)} --demos @steer"),
+        reaching("detour", "term ends", "Detour", f"{steps(60)} --demos @detour"),
+        reaching("reach", "term precise", "Reach", f"{steps(60)} --demos @reach --num-demos 4"),
+        reaching("fetch", "term discrete ends images", "Fetch", f"{steps(50)} --demos @fetch"),
+        Task("hopper-alone", "alone locomotion", "Hopper-v4", f"{steps(150)} {ALONE}", 18, 3683, episodes=10),
+        Task("acrobot-alone", "alone discrete ends", "Acrobot-v1", f"{steps(80)} --demos @pump {ALONE}", -500, -82),
+        reaching("dock-alone", "alone ends", "Dock", f"{steps(80)} --demos @moor {ALONE}"),
+        Task("hopper-clone", "term clone", "Hopper-v4", steps(50), 18, 3683, episodes=10, start="bc"),
+        reaching("dock-clone", "term clone ends", "Dock", f"{steps(60)} {FOUR_DOCKINGS}", f"bc {FOUR_DOCKINGS}"),
+    ),
+    unseen=(
+        Task("pusher", "term precise", "Pusher-v5", f"{steps(80)} --demos @pusher", -149, -29),
+        Task("swimmer", "term locomotion", "Swimmer-v4", f"{steps(80)} --demos @swimmer", 1, 355, episodes=5),
+        Task("car", "term ends", "MountainCarContinuous-v0", f"{steps(80)} --demos @rock", -33, 89),
+        Task("cliff", "term discrete ends", "CliffWalking-v1", f"{steps(80)} --demos @skirt", -500, -13, episodes=10),
+    ),
+)
+
+FAMILIES = {"on-policy": ON_POLICY, "imitation": IMITATION}
