@@ -193,7 +193,7 @@ def test_the_flags_on_the_page_exist(title):
 @pytest.mark.slow
 @pytest.mark.parametrize("title", ON_GAIL)
 @pytest.mark.parametrize(
-    ("expert", "steps", "shortest", "longest"), [("fall", 8000, 8, 11), ("balance", 20_000, 100, 500)]
+    ("expert", "steps", "shortest", "longest"), [("fall", 16_000, 8, 11), ("balance", 20_000, 100, 500)]
 )
 def test_episodes_end_as_the_experts_do(title, expert, steps, shortest, longest):
     """One scripted expert drops the pole in 9 steps, and one never does. A random policy takes 22."""
