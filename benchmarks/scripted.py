@@ -28,6 +28,12 @@ def moor(obs: np.ndarray) -> np.ndarray:
     return np.clip(3 * (wanted - velocity), -1, 1).astype(np.float32)
 
 
+def berth(obs: np.ndarray) -> np.ndarray:
+    """Berth: the tutorial's careful controller."""
+    goal, position, velocity = obs.reshape(3, 2)
+    return np.clip(60 * (goal - position) - 150 * velocity, -400, 400)
+
+
 def fetch(frame: np.ndarray) -> int:
     """Fetch: go right to the goal's column, stepping round the pit, and then up or down."""
     pit, goal, walker = (np.argwhere(frame[::2, ::2, colour] == 255)[0] for colour in range(3))
@@ -87,6 +93,24 @@ class Balancer:
         return int(obs @ [0.1, 10] + velocity @ [0.5, 2] > 0)
 
 
+class BlindPilot:
+    """BlindLander: Gymnasium's own pilot, given the change since the last step as velocities."""
+
+    def reset(self) -> None:
+        self.last: np.ndarray | None = None
+
+    def __call__(self, obs: np.ndarray) -> np.ndarray:
+        from gymnasium.envs.box2d.lunar_lander import LunarLander, heuristic
+
+        pose, legs = obs[:3], obs[3:]
+        change = np.zeros(3) if self.last is None else pose - self.last
+        self.last = pose.copy()
+        x, y, angle = pose
+        x_velocity, y_velocity, spin = change * (100, 400 / 9, 20)  # in the units of the env's own readings
+        state = [x, y, x_velocity, y_velocity, angle, spin, *legs]
+        return heuristic(LunarLander(continuous=True), state).astype(np.float32)
+
+
 class Detourer:
     """Detour: head for the disc, swerve round it late, on a side that a coin picks, and come back to the middle."""
 
@@ -144,9 +168,11 @@ EXPERTS: dict[str, tuple[str, Callable[[Any], Any]]] = {
     "rock": ("MountainCarContinuous-v0", lambda obs: np.where(obs[1:] >= 0, 1.0, -1.0)),  # as "swing" does
     "skirt": ("CliffWalking-v1", lambda cell: {36: 0, 35: 2}.get(cell, 1)),  # walks along the cliff's edge
     "park": (f"{TASK}Blink-v0", Parker()),
+    "berth": (f"{TASK}Berth-v0", berth),
+    "pilot": (f"{TASK}BlindLander-v0", BlindPilot()),
 }
 EPISODES = {"steer": 25, "roll": 25, "fetch": 100, "detour": 50, "turn": 20, "park": 50}  # the others play 10
-EPISODES |= {"approach": 1000, "reach": 50}
+EPISODES |= {"approach": 1000, "reach": 50, "berth": 3}
 
 
 def record(name: str, path: str | Path, episodes: int | None = None) -> None:

@@ -270,6 +270,29 @@ class Dock(gym.Env):
         return np.array([*self.position, *self.velocity, self.berth], np.float32)
 
 
+class Berth(gym.Env):
+    """The tutorial's task: bring a boat to rest at a berth, soon. It shows berth, position and velocity."""
+
+    observation_space = Box(-np.inf, np.inf, (6,))
+    action_space = Box(-400, 400, (2,))
+
+    def reset(self, *, seed: int | None = None, options: dict | None = None) -> tuple[np.ndarray, dict]:
+        super().reset(seed=seed)
+        self.berth = self.np_random.uniform(-5, 5, 2)
+        self.position = self.np_random.uniform(-5, 5, 2)
+        self.velocity = np.zeros(2)
+        return self.observe(), {}
+
+    def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
+        self.velocity += 0.2 * (action / 100 - 0.3 * self.velocity)
+        self.position += 0.2 * self.velocity
+        docked = bool(np.linalg.norm(self.berth - self.position) < 0.5 and np.linalg.norm(self.velocity) < 1)
+        return self.observe(), -1.0, docked, False, {"is_success": docked}
+
+    def observe(self) -> np.ndarray:
+        return np.concatenate([self.berth, self.position, self.velocity], dtype=np.float32)
+
+
 class Fetch(gym.Env):
     """Walk the blue square of a noisy frame to the green one, which ends with 1. The red one ends with -1.
 
@@ -545,6 +568,7 @@ def register(name: str, make: Any, limit: int | None = None, **kwargs: Any) -> N
 
 
 register("Atari-v0", atari, 27_000, game="Pong")  # 108,000 frames, or half an hour of play
+register("Berth-v0", Berth, 60)
 register("Blink-v0", Blink, 60)
 register("Camera-v0", camera, 30)
 register("CashOut-v0", CashOut, 2)
@@ -565,6 +589,7 @@ register("TMaze-v0", TMaze, 50)
 register("FrozenLakeNoSlip-v1", lambda: gym.make("FrozenLake-v1", is_slippery=False).unwrapped, 100)
 register("CartPoleNoVelocity-v1", without_velocity, 500, base="CartPole-v1", keep=[0, 2])
 register("PendulumNoVelocity-v1", without_velocity, 200, base="Pendulum-v1", keep=[0, 1])
+register("BlindLander-v0", without_velocity, 1000, base="LunarLanderContinuous-v3", keep=[0, 1, 4, 6, 7])
 register("RepeatPreviousEasy-v0", popgym, base="popgym-RepeatPreviousEasy-v0")
 register("PositionOnlyCartPoleEasy-v0", popgym, base="popgym-PositionOnlyCartPoleEasy-v0")
 register("MemoryS9-v0", minigrid, base="MiniGrid-MemoryS9-v0", agent_view_size=3)

@@ -51,7 +51,8 @@ def test_an_ending_cuts_the_sum(script):
 def test_an_unfinished_episode_bootstraps_from_its_own_next_state(script):
     agent, envs, args = build(script, **toy("Counter", length=99), gamma=0.5, gae_lambda=1, memory=False)
     envs.copies[1].unwrapped.t = 50  # this env's next observations are 51, 52, 53
-    batch = script.make_batch(agent, play(script, agent, envs, 3), args)
+    expert_steps = [(None, None)] if script is gail else []
+    batch = script.make_batch(agent, play(script, agent, envs, 3), *expert_steps, args)
     last = torch.tensor([[3.0], [53.0]])
     values = agent.value(agent.trunk(last, torch.zeros(2, 16))[0] if script in RECURRENT else last)
     first_steps = batch.returns[[0, 3] if script in RECURRENT else [0, 1]]

@@ -111,7 +111,7 @@ def test_ppo_takes_an_atari_game_as_images_and_counts_steps_not_frames():
     settings = {"env_kwargs": '{"game": "Breakout"}', "eval_episodes": 0, "run_dir": "run"}
     agent, result = train(ppo, env_id="benchmarks.tasks:Atari-v0", **settings)
     assert result["steps"] == 32 and agent.logit_mask.shape == (1, 4) and agent.actor[0].shapes == [(4, 84, 84)]
-    assert agent.obs_stats.count == 32 + 16  # the first rollout only gives statistics
+    assert agent.obs_stats.count == 32
 
 
 @pytest.mark.slow
