@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from algos import a2c, ppo, ppo_lstm, trpo, trpo_lstm
+from algos import a2c, gail, ppo, ppo_lstm, trpo, trpo_lstm
 from tests.helpers import ON_POLICY, RECURRENT, build, curve, each, having, play, toy, train
 
 
