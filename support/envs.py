@@ -18,6 +18,7 @@ from . import seeds, stepping
 from .errors import InputError, check_finite, notice
 from .flags import RunArgs
 from .interference import copies_interfere
+from .masks import MaskWatch
 from .rounding import RoundingWatch
 from .spaces import Edge, as_scalar
 
@@ -75,6 +76,7 @@ class Envs(contextlib.ExitStack):
         _require_no_normaliser(self.edge)
         _print_images(self.edge)
         self.edge.rounding = RoundingWatch()
+        self.edge.masks = MaskWatch(self.edge.env_action_space)
         self.obs_shape = self.edge.obs_shape
         self.actions = self.edge.policy_action_space
         self.action_repeat = self.edge.metadata.get("action_repeat", 1)  # env steps that one action takes

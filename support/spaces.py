@@ -9,6 +9,7 @@ from gymnasium.spaces import Box, Discrete, MultiBinary, MultiDiscrete, flatdim,
 from numpy.lib import recfunctions
 
 from .errors import InputError, require
+from .masks import MaskWatch
 from .rounding import RoundingWatch
 
 Shape = tuple[Any, ...]  # of an observation: each image's (C, H, W), and last the number of other values
@@ -58,6 +59,7 @@ class Edge(gym.Wrapper):
         self.action_bounds = _action_bounds(env.action_space)  # [2, A], in the env's units
         self.action_units = _action_units(env.action_space, self.action_bounds)
         self.rounding: RoundingWatch | None = None  # one copy of an env gets it
+        self.masks: MaskWatch | None = None  # likewise
 
     def _is_of_bytes(self, keys: Keys) -> bool:
         return self.parts[keys].dtype == np.uint8
@@ -159,6 +161,8 @@ class Edge(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[np.ndarray, float, bool, bool, dict]:
         """Take one of the env's own actions."""
+        if self.masks and not self.masks.is_done:
+            self.masks.see(self.last_observation, self.last_info, action)
         self.last_observation, reward, terminated, truncated, self.last_info = self.env.step(action)
         obs = self.observation(self.last_observation)
         if self.rounding and not self.rounding.is_done:

@@ -82,8 +82,15 @@ def upgrade_result(result: dict[str, Any], path: Path, load_checkpoint: Callable
     return result | {"identity": recorded, "overrides": {}}
 
 
-def adapt(saved: Saved, parts: dict[str, Any]) -> dict[str, bool]:
+def adapt(saved: Saved, parts: dict[str, Any], is_resumed: bool) -> dict[str, bool]:
     """Give the networks the layers that the run's weights are for. Returns what its later checkpoints must say too."""
+    if _lacks_the_runs_layer_norm(parts["agent"], saved["state"]["agent"]):
+        _give_the_trunk_its_old_layers(parts["agent"], parts.get("optimizer"))
+        _leave_the_changes_unread(parts["agent"], saved["state"]["agent"])
+        if is_resumed:
+            _widen_the_moments(parts["optimizer"], saved["state"]["optimizer"], parts["agent"].trunk.width)
+    if "discriminator" in parts and not hasattr(parts["discriminator"], "expects"):
+        _drop_the_bilinear_term(saved["state"])
     if not saved.get("has_old_cnns"):
         return {}
     for part in parts.values():
@@ -128,6 +135,70 @@ def _give_cnns_their_old_layers(module: nn.Module) -> None:
         cnn[0].stride = (2, 2)
         cnn[4].stride = (2, 2)
         cnn[-1] = nn.Identity()
+
+
+# ---- Recurrent policies up to format 2 had a LayerNorm and ReLUs, and did not read the readings' changes
+
+
+def _lacks_the_runs_layer_norm(agent: Any, weights: dict[str, Any]) -> bool:
+    """A copy of an old script has it, and needs no help."""
+    has_todays_trunk = hasattr(getattr(agent, "trunk", None), "change")
+    key = "trunk.encoder.1.weight"
+    return has_todays_trunk and key in weights and key not in agent.state_dict()
+
+
+def _give_the_trunk_its_old_layers(agent: Any, optimizer: Any) -> None:
+    encoder = agent.trunk.encoder
+    last_weights = list(encoder.parameters())[-1]
+    encoder[1] = nn.LayerNorm(agent.trunk.width, device=last_weights.device)
+    encoder.append(nn.ReLU())
+    agent.actor[1] = nn.ReLU()
+    if hasattr(agent, "critic"):
+        agent.critic[1] = nn.ReLU()
+
+    trained = optimizer.param_groups[0]["params"] if optimizer else []
+    for place, weights in enumerate(trained):
+        if weights is last_weights:  # the saved moments are in this order
+            trained[place + 1 : place + 1] = encoder[1].parameters()
+
+
+def _leave_the_changes_unread(agent: Any, weights: dict[str, Any]) -> None:
+    """They are clipped to 0, and the layers that read them get weights of 0."""
+    if "trunk.change.stats.limit" in weights:  # the run has been saved since
+        return
+    agent.trunk.change.stats.clip_at(0)
+    for key, own in agent.state_dict().items():
+        if key.startswith("trunk.change."):
+            weights[key] = own
+        elif key in weights:
+            weights[key] = _widened(weights[key], own, agent.trunk.width)
+
+
+def _drop_the_bilinear_term(state: dict[str, Any]) -> None:
+    """Its weight and bias were the last of gail_lstm.py's discriminator. A resumed run learns to do without them."""
+    if "expects.weight" not in state.get("discriminator", {}):
+        return
+    del state["discriminator"]["expects.weight"]
+    del state["discriminator"]["expects.bias"]
+    optimizer = state["disc_optimizer"]
+    places = optimizer["param_groups"][0]["params"]
+    for _ in ("weight", "bias"):
+        optimizer["state"].pop(places.pop(), None)
+
+
+def _widen_the_moments(optimizer: Any, saved: dict[str, Any], width: int) -> None:
+    trained = [weights for group in optimizer.param_groups for weights in group["params"]]
+    for place, moments in saved["state"].items():
+        for name in ("exp_avg", "exp_avg_sq"):
+            moments[name] = _widened(moments[name], trained[place], width)
+
+
+def _widened(old: torch.Tensor, new: torch.Tensor, width: int) -> torch.Tensor:
+    """A matrix with as many columns as the new one. The changes follow the encoder's `width` features."""
+    if old.ndim != 2 or old.shape == new.shape:
+        return old
+    zeros = old.new_zeros(len(old), new.shape[1] - old.shape[1])
+    return torch.cat([old[:, :width], zeros, old[:, width:]], 1)
 
 
 # ---- From format 2

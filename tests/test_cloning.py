@@ -85,7 +85,8 @@ def test_a_larger_file_gets_more_updates_and_a_small_one_enough(script):
 
 
 def test_recurrent_cloning_takes_more_epochs_over_a_small_file():
-    counts = [bc_lstm.count_epochs(demos_of([20] * n), np.arange(n), bc_lstm.Args()) for n in (16, 8000)]
+    files = [bc_lstm.cut_into_chunks(demos_of([20] * n), 64) for n in (32, 16_000)]
+    counts = [bc_lstm.count_epochs(chunks, bc_lstm.Args()) for chunks in files]
     assert counts == [1000, 40]  # of 2 and of 1,000 updates
 
 
@@ -96,12 +97,19 @@ def test_the_loss_is_shown(script, capsys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("expert", "least"), [("turn", 1), ("park", 0.75)])
+@pytest.mark.parametrize(("expert", "least"), [("turn", 1), ("park", 0.75), ("berth", 0.9)])
 def test_recurrent_cloning_learns_from_a_small_file_with_no_flags(expert, least):
     scripted.record(expert, "d.npz")
     task = ["--env-id", scripted.EXPERTS[expert][0], "--demos", "d.npz"]
-    _, result = main(bc_lstm, *task, "--eval-episodes", 50, "--seed", 102)  # on which the default biases fail
+    _, result = main(bc_lstm, *task, "--eval-episodes", 50, "--seed", 102)
     assert np.mean(result["eval_successes"]) >= least
+
+
+@pytest.mark.slow
+def test_a_controller_that_takes_differences_of_its_sensors_is_cloned():
+    scripted.record("pilot", "d.npz")
+    _, result = main(bc_lstm, "--env-id", "benchmarks.tasks:BlindLander-v0", "--demos", "d.npz")
+    assert np.mean(result["eval_returns"]) > 200  # the pilot has 287, and a clone without the changes crashes
 
 
 LARGE = """
@@ -165,9 +173,10 @@ def test_a_clones_noise_is_in_its_experts_units(script):
     assert train(script, **settings, init_log_std=-1)[0].log_std.tolist() == [-1, -1]
 
 
-def test_the_clone_of_an_expert_that_swings_between_the_bounds_gets_little_noise():
-    np.savez("d.npz", observations=np.zeros((20, 3)), actions=np.tile([[-2.0], [2]], (10, 1)))
-    assert train(bc, env_id="Pendulum-v1", demos="d.npz")[0].log_std.exp().item() == pytest.approx(0.1)
+@each([bc, bc_lstm])
+def test_the_clone_of_an_expert_that_swings_between_the_bounds_gets_little_noise(script):
+    np.savez("d.npz", observations=np.zeros((20, 3)), actions=np.tile([[-2.0], [2]], (10, 1)), dones=np.ones(20))
+    assert train(script, env_id="Pendulum-v1", demos="d.npz")[0].log_std.exp().item() == pytest.approx(0.1)
 
 
 def test_a_clone_ignores_a_direction_that_its_demonstrations_never_move_in():

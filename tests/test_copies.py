@@ -5,6 +5,9 @@ import collections
 import re
 from pathlib import Path
 
+import pytest
+
+from algos import bc, bc_lstm, gail, gail_lstm, ppo, ppo_lstm, trpo, trpo_lstm
 from tests.helpers import ROOT, SCRIPTS, name
 
 OWN = {"Args", "train"}  # every script has its own
@@ -12,30 +15,23 @@ RECURRENT = {"ppo_lstm", "trpo_lstm", "gail_lstm", "bc_lstm"}
 TRUST_REGION = {"trpo", "trpo_lstm"}
 OFF_POLICY = {"sac", "gail_sac", "tdmpc2"}
 CLONES = {"bc", "bc_lstm"}  # they have no critic, and replay no rollout
-BOUNDED = {"a2c", "trpo", "ppo"}  # their loss reads the action bounds
-ORTHOGONAL = RECURRENT | {"bc_flow"}  # their first weights are not PyTorch's own
+GAIL = {"gail", "gail_lstm"}
+BOUNDED = {"a2c", "trpo", "ppo", "trpo_lstm", "ppo_lstm"}  # their loss reads the action bounds
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
-    "Rollout": [RECURRENT],
-    **dict.fromkeys(["Batch", "make_batch"], [RECURRENT, {"gail"}]),  # gail.py's hold steps to clone
-    "ppo_loss": [RECURRENT, BOUNDED],
-    **dict.fromkeys(["update_policy", "update_critic"], [RECURRENT]),
-    **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder", "make_network", "make_optimizer"], [ORTHOGONAL]),
+    **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic", "relabel", "expert_data"], [RECURRENT]),
+    **dict.fromkeys(["Batch", "make_batch", "ppo_loss", "cloning_loss"], [RECURRENT, GAIL, CLONES]),
+    "Trunk": [CLONES],
     # Other kinds of policy.
+    **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder"], [{"bc_flow"}]),  # its first weights are orthogonal
     "collect_rollout": [RECURRENT, OFF_POLICY, {"tdmpc2"}],
     "Agent": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
-    "fit_std": [{"bc"}],  # it has an upper limit
-    "Trunk": [CLONES],
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # some take one step
-    # gail.py's absorbing states are simpler, and bc_lstm.py clones sequences.
-    **dict.fromkeys(["update_discriminator", "imitation_rewards", "draw", "cloning_loss"], [{"gail"}]),
-    "discriminator_loss": [OFF_POLICY, RECURRENT],  # it has Mixup
-    "Discriminator": [RECURRENT, OFF_POLICY],  # SAC has no discrete or out-of-bounds actions
+    # gail_sac.py has other absorbing states, Mixup, and no discrete or out-of-bounds actions.
+    **dict.fromkeys(["update_discriminator", "imitation_rewards", "draw", "discriminator_loss"], [OFF_POLICY]),
+    "Discriminator": [RECURRENT, OFF_POLICY],
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
-    "schedule": [TRUST_REGION, OFF_POLICY],  # each has other step sizes to lower
-    "set_step_sizes": [{"ppo_lstm"}],  # likewise
     "set_learning_rates": [{"a2c"}, {"tdmpc2"}],
-    "surrogate": [RECURRENT],  # no penalty on means that are out of bounds
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION, {"bc"}]),  # each method is compared too
 }
 
@@ -62,12 +58,25 @@ def test_same_name_means_same_text():
         assert definition in OWN or all(len(texts) == 1 for texts in groups.values()), definition
 
 
+def constants(script):
+    return {key: value for key, value in vars(script).items() if key.isupper() and key not in ("F", "PRESETS")}
+
+
+@pytest.mark.parametrize(("parent", "child"), [(ppo, ppo_lstm), (trpo, trpo_lstm), (gail, gail_lstm), (bc, bc_lstm)])
+def test_a_recurrent_script_has_its_parents_constants_and_defaults(parent, child):
+    theirs = constants(parent) | vars(parent.Args())
+    ours = constants(child) | vars(child.Args())
+    differing = {key for key in theirs if key not in ours or ours[key] != theirs[key]}
+    of_sequences = {"updates", "batch_size", "LEAST_UPDATES", "UPDATES_PER_ROOT"}  # bc_lstm.py reads whole episodes
+    assert differing == (of_sequences if parent is bc else set())
+
+
 def test_gail_is_ppo_with_additions():
     """All that it lacks or changes is on this list, besides the docstring, the defaults and the presets."""
-    ppo, gail = (ROOT.joinpath(f"algos/{script}.py").read_text("utf-8") for script in ("ppo", "gail"))
-    code = ppo[ppo.index("class Gaussian") : ppo.index("# Settings tuned")]
+    parent, child = (Path(script.__file__).read_text("utf-8") for script in (ppo, gail))
+    code = parent[parent.index("class Gaussian") : parent.index("# Settings tuned")]
     widen_noise = code[code.index("def widen_noise") : code.index("def train")]  # it would read the env's reward
-    lacking = [line for line in code.replace(widen_noise, "").splitlines() if line not in gail.splitlines()]
+    lacking = [line for line in code.replace(widen_noise, "").splitlines() if line not in child.splitlines()]
     subjects = ["bounds", "def make_batch", "return Batch", "out of bounds", "excess", "BOUND_COEF", '"ppo"']
     subjects += ["widen_noise", "make_batch", "update(agent", "keeps the statistics", "obs_stats.update"]
     assert len(lacking) == len(subjects) and all(subject in line for subject, line in zip(subjects, lacking)), lacking

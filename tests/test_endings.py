@@ -11,7 +11,7 @@ from gymnasium.spaces import Box
 from algos import gail, gail_lstm, gail_sac
 from benchmarks import scripted
 from tests.envs import Toy
-from tests.helpers import each, main, train
+from tests.helpers import each, main, no_past, train
 
 adversarial = each([gail, gail_lstm, gail_sac])
 FORK = {"env_id": f"{__name__}:Fork-v0"}
@@ -82,7 +82,7 @@ def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
     torch.testing.assert_close(policy[len(steps) :], expected)
 
 
-@each([gail_lstm, gail_sac])
+@each([gail_sac])
 def test_endings_are_blurred_as_widely_as_the_experts_are_scattered(script, monkeypatch):
     seen = []
     monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or {})
@@ -113,13 +113,13 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     seen, rewards = [], script.imitation_rewards
     monkeypatch.setattr(script, "imitation_rewards", lambda *given: seen.append(given) or rewards(*given))
     settings = {"total_timesteps": 320, "disc_steps": 8, "disc_learning_rate": 1e-2, "learning_rate": 1e-9}
-    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1} | ({"gamma": 0.98} if script is gail else {})
+    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1} | ({} if script is gail_sac else {"gamma": 0.98})
     agent, _ = train(script, **FORK, **settings, demos=demonstrate(20), reward=reward)
     disc, *absorbing, _, _, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
-        first, state = agent.trunk(obs[:2], torch.zeros(2, agent.trunk.state_size))
-        obs = script.with_memory(obs, torch.cat([first, agent.trunk(obs[2:], state)[0]]), disc, args)
+        _, state = agent.trunk(obs[:2], no_past(agent, 2))
+        obs = script.with_memory(agent, obs, torch.cat([no_past(agent, 2), state]), args)
     rows = disc.encode(obs, actions)
     good, bad = rewards(disc, *absorbing, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most

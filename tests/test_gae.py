@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 import torch
 
-from algos import a2c, gail, ppo, ppo_lstm, trpo, trpo_lstm
-from tests.helpers import ON_POLICY, RECURRENT, build, curve, each, having, play, toy, train
+from algos import a2c, ppo, ppo_lstm, trpo, trpo_lstm
+from tests.helpers import ON_POLICY, RECURRENT, batch_of, build, curve, each, having, no_past, play, toy, train
 
 
 def gae(script, rewards, terminated, truncated, values, next_values, gamma, lam):
@@ -51,10 +51,9 @@ def test_an_ending_cuts_the_sum(script):
 def test_an_unfinished_episode_bootstraps_from_its_own_next_state(script):
     agent, envs, args = build(script, **toy("Counter", length=99), gamma=0.5, gae_lambda=1, memory=False)
     envs.copies[1].unwrapped.t = 50  # this env's next observations are 51, 52, 53
-    expert_steps = [(None, None)] if script is gail else []
-    batch = script.make_batch(agent, play(script, agent, envs, 3), *expert_steps, args)
+    batch = batch_of(script, agent, play(script, agent, envs, 3), args)
     last = torch.tensor([[3.0], [53.0]])
-    values = agent.value(agent.trunk(last, torch.zeros(2, 16))[0] if script in RECURRENT else last)
+    values = agent.value(agent.trunk(last, no_past(agent, 2))[0] if script in RECURRENT else last)
     first_steps = batch.returns[[0, 3] if script in RECURRENT else [0, 1]]
     torch.testing.assert_close(first_steps, 1 + 0.5 + 0.25 + 0.125 * values)
 
@@ -66,7 +65,7 @@ def test_a_time_limit_does_not_end_the_value(script, monkeypatch):
     settings["critic_learning_rate"] = 0.1
     agent, _ = train(script, **toy("Toy"), **settings, num_steps=3, total_timesteps=6 * (300 if script is a2c else 100))
     obs = torch.zeros(1, 1)
-    value = agent.value(agent.trunk(obs, torch.zeros(1, 16))[0] if script in RECURRENT else obs)
+    value = agent.value(agent.trunk(obs, no_past(agent, 1))[0] if script in RECURRENT else obs)
     assert value.item() == pytest.approx(10, abs=0.5)
 
 

@@ -9,9 +9,8 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Discrete
 
-from algos import a2c, bc, ppo, ppo_lstm, trpo
-from plainrl import common
-from tests.helpers import ON_POLICY, ROOT, build, curve, each, having, main, train
+from algos import bc, ppo
+from tests.helpers import ROOT, build, curve, having, main, train
 from tools.policy import load_policy
 
 
@@ -56,42 +55,10 @@ def sigmas(script, monkeypatch, **settings):
     return seen
 
 
-@having("fade_noise")
-def test_sigma_fades_in_the_last_tenth_and_the_finished_policy_keeps_the_last(script, monkeypatch):
-    assert sigmas(script, monkeypatch) == pytest.approx([2] * 23 + [1.6, 0.8], rel=1e-3)
-    assert common.load_checkpoint("run")["state"]["agent"]["log_std"].exp() == pytest.approx(0.8, rel=1e-3)
-
-
-@having("fade_noise")
-def test_sigma_never_fades_below_a_tenth(script):
-    agent = build(script, env_id="Pendulum-v1", init_log_std=math.log(2))[0]
-    args = script.Args()
-    script.fade_noise(agent, torch.optim.Adam(agent.parameters()), args.total_timesteps - 1, args)
-    assert agent.log_std.exp().item() == pytest.approx(0.2)
-
-
-@having("fade_noise")
-def test_an_extended_run_gets_its_learned_sigma_back(script, monkeypatch):
-    seen = sigmas(script, monkeypatch)
-    main(script, "--resume", "run", "--total-timesteps", 104)
-    assert seen[24:27] == pytest.approx([0.8, 2, 2], rel=1e-3)
-
-
-@having("fade_noise")
-def test_a_run_with_steady_step_sizes_keeps_its_noise(script, monkeypatch):
-    assert sigmas(script, monkeypatch, anneal_lr=False) == pytest.approx([2] * 25, rel=1e-3)
-
-
-@each([a2c, trpo, ppo])
+@having("widen_noise")
 def test_a_chain_of_runs_keeps_the_learned_sigma(script, monkeypatch):
     assert sigmas(script, monkeypatch) == pytest.approx([2] * 25, rel=1e-3)
     agent, _ = train(script, env_id="Pendulum-v1", init_from="run", total_timesteps=0, eval_episodes=0)
-    assert agent.log_std.exp().item() == pytest.approx(2, rel=1e-3)
-
-
-def test_a_recurrent_run_starts_from_the_sigma_before_the_fade(monkeypatch):
-    sigmas(ppo_lstm, monkeypatch)
-    agent, _ = train(ppo_lstm, env_id="Pendulum-v1", init_from="run", total_timesteps=0, eval_episodes=0)
     assert agent.log_std.exp().item() == pytest.approx(2, rel=1e-3)
 
 
@@ -148,11 +115,3 @@ def test_a_new_policys_noise_is_as_long_for_any_number_of_joints(script, env_id)
     obs = torch.zeros(20_000, *envs.obs_shape)
     noise = agent.act(obs, sample=True)[0] - agent.act(obs)[0]
     assert noise.square().sum(1).mean().sqrt().item() == pytest.approx(0.8, rel=0.02)
-
-
-@each([script for script in ON_POLICY if hasattr(script, "linear")])
-def test_a_new_policy_has_no_preference(script):
-    agent = build(script, env_id="Pendulum-v1")[0]
-    assert agent.act(3 * torch.randn(100, 3))[0].abs().max() < 0.1
-    choices = build(script)[0].act(3 * torch.randn(1, 4).expand(2000, 4), sample=True)[0]
-    assert choices.float().mean() == pytest.approx(0.5, abs=0.05)

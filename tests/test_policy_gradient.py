@@ -9,9 +9,9 @@ import pytest
 import torch
 from torch import distributions
 
-from algos import a2c, bc_lstm, gail, gail_lstm, ppo, ppo_lstm, trpo
+from algos import a2c, bc_lstm, gail, gail_lstm, ppo, ppo_lstm
 from plainrl import common
-from tests.helpers import ON_POLICY, build, curve, each, having, policy_on, prepared, toy, train, warmed_up, weights
+from tests.helpers import ON_POLICY, build, curve, each, having, no_past, policy_on, prepared, toy, train, weights
 
 
 def pair(script, kind):
@@ -84,7 +84,7 @@ def test_the_objective_is_clipped_only_where_that_is_worse(script):
     agent, batch, args = prepared(script, num_steps=2, clip_coef=0.2, bc_coef=0)
     ratios, advantages = torch.tensor([2, 2, 0.5, 0.5]), torch.tensor([1.0, -1, 1, -1])
     batch = batch._replace(log_probs=batch.log_probs - ratios.log(), advantages=advantages)
-    _, stats = script.ppo_loss(agent, batch, args, *warmed_up(script))
+    _, stats = script.ppo_loss(agent, batch, args)
     assert stats["policy_loss"].item() == pytest.approx(-(1.2 - 2 + 0.5 - 0.8) / 4, abs=1e-5)
     assert stats["clipfrac"] == 1
 
@@ -93,7 +93,7 @@ def test_the_objective_is_clipped_only_where_that_is_worse(script):
 def test_target_kl_ends_the_epochs(script):
     agent, batch, args = prepared(script, update_epochs=5, target_kl=1e-9)
     optimizer = torch.optim.Adam(agent.parameters(), 0.1)
-    script.update(agent, optimizer, batch, args, *warmed_up(script))
+    script.update(agent, optimizer, batch, args)
     assert optimizer.state[agent.actor[-1].bias]["step"] <= args.num_minibatches
 
 
@@ -117,14 +117,14 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised(script, acti
 
 @pytest.mark.parametrize("scripts", [(ppo, gail), (ppo_lstm, gail_lstm)], ids=["feed-forward", "recurrent"])
 def test_gail_updates_its_policy_as_ppo_does(scripts, monkeypatch):
-    monkeypatch.setattr(ppo, "BOUND_COEF", 0)  # gail.py has no such penalty
+    monkeypatch.setattr(scripts[0], "BOUND_COEF", 0)  # gail.py has no such penalty
     agent, batch, args = prepared(scripts[1], **toy("Spaces", actions="box"), bc_coef=0)
     agent.bounds = torch.tensor([-1, 1])
     agents = [copy.deepcopy(agent) for _ in scripts]
     for script, learner in zip(scripts, agents):
         torch.manual_seed(1)
         own = script.Batch(*batch[: len(script.Batch._fields)])  # gail.py's also holds steps to clone
-        script.update(learner, torch.optim.Adam(learner.parameters()), own, args, *warmed_up(script))
+        script.update(learner, torch.optim.Adam(learner.parameters()), own, args)
     assert weights(agents[0]).equal(weights(agents[1])) and not weights(agents[0]).equal(weights(agent))
 
 
@@ -142,12 +142,13 @@ def test_the_entropy_bonus_rewards_a_wider_policy(script):
 
     def loss(weight):
         given = dataclasses.replace(args, ent_coef=weight)
+        torch.manual_seed(0)
         if script is bc_lstm:
-            chunk = script.Chunk(torch.ones(1, 1, 3), torch.ones(1, 1, 2), torch.ones(1, 1, dtype=bool))
-            return script.cloning_loss(agent, chunk, torch.zeros(1, 16), given)[0]
+            chunk = script.Batch(torch.ones(1, 1, 3), torch.ones(1, 1, 2), torch.ones(1, 1, dtype=bool))
+            return script.cloning_loss(agent, chunk, no_past(agent, 1), given)
         if hasattr(script, "surrogate"):
-            return -script.surrogate(*[agent] * (script is trpo), policy_on(script, agent, batch), batch, given)
-        return (script.a2c_loss if script is a2c else script.ppo_loss)(agent, batch, given, *warmed_up(script))[0]
+            return -script.surrogate(agent, policy_on(script, agent, batch), batch, given)
+        return (script.a2c_loss if script is a2c else script.ppo_loss)(agent, batch, given)[0]
 
     entropy = math.log(2 * math.pi * math.e)  # of two unit normals
     assert (loss(0.5) - loss(0)).item() == pytest.approx(-0.5 * entropy, abs=1e-4)
@@ -157,9 +158,7 @@ def test_the_entropy_bonus_rewards_a_wider_policy(script):
 def test_approx_kl_estimates_the_divergence_from_the_old_policy(script):
     agent, batch, args = prepared(script, **toy("Toy", continuous=True), num_steps=2000, init_log_std=0)
     agent.actor[-1].bias.data += 0.5
-    assert script.ppo_loss(agent, batch, args, *warmed_up(script))[1]["approx_kl"].item() == pytest.approx(
-        0.5**2 / 2, abs=0.02
-    )
+    assert script.ppo_loss(agent, batch, args)[1]["approx_kl"].item() == pytest.approx(0.5**2 / 2, abs=0.02)
 
 
 @each(ON_POLICY)
@@ -188,7 +187,7 @@ def test_the_critic_has_its_own_step_size_and_both_fall_in_the_second_half(scrip
 @each([ppo, gail])
 def test_the_policys_and_the_critics_gradients_are_clipped_apart(script):
     agent, batch, args = prepared(script, max_grad_norm=1e-3)
-    script.update(agent, script.make_optimizer(agent), batch, args, *warmed_up(script))
+    script.update(agent, script.make_optimizer(agent), batch, args)
     for network in (agent.actor, agent.critic):
         length = torch.cat([param.grad.flatten() for param in network.parameters()]).norm()
         assert length.item() == pytest.approx(1e-3, rel=0.01)

@@ -16,10 +16,11 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.envs.toy_text import TaxiEnv
+from plainrl.support.masks import MaskWatch
 
 from algos import ppo
 from benchmarks.patching import patched_copy, patched_module
-from tests.helpers import ROOT, build, curve, main, shell, train
+from tests.helpers import ROOT, build, curve, main, play, shell, train
 from tools.policy import _import_file, load_policy
 
 PAGES = (ROOT / "docs/recipes.md").read_text("utf-8")
@@ -93,14 +94,26 @@ def taxi_moves(monkeypatch):
     return moves
 
 
-def test_without_the_diff_illegal_actions_are_taken(taxi_moves):
+MASK_RECIPES = {"ppo": "Action masks", "ppo_lstm": "Action masks with memory"}
+each_mask_recipe = pytest.mark.parametrize("algo", MASK_RECIPES)
+
+
+def test_without_the_diff_illegal_actions_are_taken_and_one_line_says_so(taxi_moves, capsys):
     train(ppo, env_id="masked:MaskedTaxi-v0", eval_episodes=0)
     assert np.mean(taxi_moves) < 0.8
+    assert capsys.readouterr().err.count("ignores the env's action_mask") == 1
 
 
+@pytest.mark.parametrize(("action", "said"), [(5, False), (6, True)])
+def test_a_mask_in_a_dict_observation_is_noticed_too(action, said, capsys):
+    MaskWatch(gym.spaces.Discrete(2, start=5)).see({"action_mask": np.int8([1, 0])}, {}, action)
+    assert ("action_mask" in capsys.readouterr().err) == said
+
+
+@each_mask_recipe
 @pytest.mark.parametrize("sample", [False, True])
-def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(taxi_moves, sample):
-    path = patched_copy("ppo", block("Action masks", "diff"), Path.cwd())
+def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(taxi_moves, algo, sample, capsys):
+    path = patched_copy(algo, block(MASK_RECIPES[algo], "diff"), Path.cwd())
     script = _import_file(path)
     settings = {"num_steps": 32, "total_timesteps": 128, "eval_episodes": 1, "eval_sample": sample}
     _, result = train(script, env_id="masked:MaskedTaxi-v0", run_dir="run", **settings)
@@ -112,14 +125,16 @@ def test_no_illegal_action_in_training_evaluation_or_a_loaded_policy(taxi_moves,
         for _ in range(5):
             observation, *_ = env.step(policy(observation))
     assert all(taxi_moves)
+    assert "action_mask" not in capsys.readouterr().err
 
 
-def test_the_update_scores_the_masked_distribution(taxi_moves):
-    script = patched_module("ppo", block("Action masks", "diff"))
+@each_mask_recipe
+def test_the_update_scores_the_masked_distribution(taxi_moves, algo):
+    script = patched_module(algo, block(MASK_RECIPES[algo], "diff"))
     agent, envs, args = build(script, env_id="masked:MaskedTaxi-v0")
     agent.actor[-1].weight.data.zero_()
     agent.actor[-1].bias.data.zero_()
-    rollout = script.collect_rollout(agent, envs, 32, torch.device("cpu"))
+    rollout = play(script, agent, envs, 32)
     batch = script.make_batch(agent, rollout, args)
     taxi = TaxiEnv()
     options = [taxi.action_mask(state).sum() for state in batch.obs[:, 6:].argmax(1).tolist()]

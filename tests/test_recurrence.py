@@ -3,18 +3,33 @@
 import numpy as np
 import pytest
 import torch
+from gymnasium.spaces import MultiDiscrete
 
 from algos import bc_lstm, gail_lstm, ppo, ppo_lstm, trpo_lstm
 from plainrl import common
-from tests.helpers import RECURRENT, build, curve, each, play, policy_on, record, refused, toy, train, weights
+from tests.helpers import (
+    RECURRENT,
+    batch_of,
+    build,
+    each,
+    no_past,
+    play,
+    policy_on,
+    prepared,
+    refused,
+    toy,
+    train,
+    weights,
+)
 
 PLAYERS = [ppo_lstm, trpo_lstm, gail_lstm]
 
 
-@each([script for script in RECURRENT if hasattr(script.Trunk, "replay")])
+@each(PLAYERS)
 def test_replay_equals_stepping_and_keeps_episodes_apart(script):
     trunk = script.Trunk((3,), script.Args(hidden_size=8, num_layers=2))
-    obs, states, starts = torch.randn(8, 3), torch.randn(8, 32), torch.tensor([1, 0, 0, 0, 1, 1, 0, 0]).bool()
+    obs, states = torch.randn(8, 3), torch.randn(8, trunk.state_size)
+    starts = torch.tensor([1, 0, 0, 0, 1, 1, 0, 0]).bool()
     stepped, calls = [], []
     for t in range(8):
         state = states[t : t + 1] if starts[t] else stepped[-1][1]
@@ -33,10 +48,10 @@ def test_replay_equals_stepping_and_keeps_episodes_apart(script):
 def test_a_rollout_that_begins_mid_episode_replays_exactly(script, actions):
     agent, envs, args = build(script, **toy("Spaces", actions=actions), num_envs=4, num_layers=2)
     agent.actor[-1].weight.data *= 100
-    _, state = script.collect_rollout(agent, envs, 3, torch.zeros(4, 32))
+    _, state = script.collect_rollout(agent, envs, 3, no_past(agent, 4))
     rollout, _ = script.collect_rollout(agent, envs, 12, state)
     assert rollout.states[0].any() and rollout.terminated[:-1].any()
-    batch = script.make_batch(agent, rollout, args)
+    batch = batch_of(script, agent, rollout, args)
     torch.testing.assert_close(policy_on(script, agent, batch).log_prob(batch.actions), batch.log_probs)
 
 
@@ -46,9 +61,9 @@ def test_a_minibatch_holds_whole_envs_with_their_steps_in_order(script, monkeypa
     for i, env in enumerate(envs.copies):
         env.unwrapped.t = 10 * i
     play(script, agent, envs, 1)
-    batch, seen, loss = script.make_batch(agent, play(script, agent, envs, 3), args), [], script.ppo_loss
+    batch, seen, loss = batch_of(script, agent, play(script, agent, envs, 3), args), [], script.ppo_loss
     monkeypatch.setattr(script, "ppo_loss", lambda *given: seen.append(given[1].obs) or loss(*given))
-    script.update(agent, torch.optim.Adam(agent.parameters()), batch, args, False)
+    script.update(agent, torch.optim.Adam(agent.parameters()), batch, args)
     assert sorted(torch.cat(seen).view(4, 3).tolist()) == [[1, 2, 3], [11, 12, 13], [21, 22, 23], [31, 32, 33]]
 
 
@@ -75,11 +90,11 @@ def test_one_long_episode_among_short_ones_takes_linear_memory_and_replays_exact
 def test_a_time_limit_bootstraps_with_the_memory_from_before_the_reset(script):
     agent, envs, args = build(script, **toy("Toy"), num_envs=1, gamma=0.9)
     agent.trunk.obs_stats.mean += 1  # or the inputs, and so the memory, would be near zero
-    rollout, state = play(script, agent, envs, 4), torch.zeros(1, 16)
+    rollout, state = play(script, agent, envs, 4), no_past(agent, 1)
     assert rollout.truncated[2] and rollout.states[2].any() and not rollout.states[3].any()
     for _ in range(4):  # the episode's three observations, and its final one
         h, state = agent.trunk(torch.zeros(1, 1), state)
-    torch.testing.assert_close(script.make_batch(agent, rollout, args).returns[2], 1 + 0.9 * agent.value(h)[0])
+    torch.testing.assert_close(batch_of(script, agent, rollout, args).returns[2], 1 + 0.9 * agent.value(h)[0])
 
 
 @each(RECURRENT)
@@ -96,59 +111,80 @@ def demos_of(lengths):
     return common.Demos(obs, (obs[:, :1] > 0).astype(np.int64), ~kept, np.cumsum(lengths), kept, None, obs[:0], [])
 
 
-def test_padding_never_enters_the_cloning_loss():
+def test_padding_never_enters_the_cloning_loss(monkeypatch):
+    monkeypatch.setattr(bc_lstm, "PAST_DROPOUT", 0)
     agent, _, args = build(bc_lstm, ent_coef=0)
     agent.actor[-1].weight.data *= 100
     demos, losses = demos_of([1, 3]), []
     for rows in ([0], [1, 2, 3]):
-        state = torch.zeros(1, 16)
+        state = no_past(agent, 1)
         for row in rows:
             h, state = agent.trunk(torch.tensor(demos.obs[[row]]), state)
             losses.append(-agent.policy(h).log_prob(torch.tensor(demos.actions[[row]])))
-    (chunk,) = bc_lstm.make_chunks(demos, np.arange(2), args, "cpu")
-    chunk.obs[1:, 0], chunk.actions[1:, 0] = 1e9, 77
-    torch.testing.assert_close(
-        bc_lstm.cloning_loss(agent, chunk, torch.zeros(2, 16), args)[0], torch.cat(losses).mean()
-    )
+    batch = bc_lstm.make_batch(demos, bc_lstm.cut_into_chunks(demos, 64), np.arange(2), "cpu")
+    batch.obs[1:, 0], batch.actions[1:, 0] = 1e9, 77
+    torch.testing.assert_close(bc_lstm.cloning_loss(agent, batch, no_past(agent, 2), args), torch.cat(losses).mean())
 
 
-def test_cloning_carries_the_state_between_chunks_but_not_episodes(monkeypatch):
+def test_an_epoch_reads_each_chunk_once_in_random_order_and_in_the_state_that_its_episode_gives_it(monkeypatch):
     agent, _, args = build(bc_lstm, num_steps=2, batch_size=1)
-    calls, loss = [], bc_lstm.cloning_loss
+    demos = demos_of([5, 1, 8])
+    expected = []
+    for row, obs in enumerate(torch.tensor(demos.obs)):
+        if row in (0, 5, 6):
+            state = no_past(agent, 1)
+        expected.append(state)
+        _, state = agent.trunk(obs[None], state)
 
-    def spy(agent, chunk, state, args):
-        result = loss(agent, chunk, state, args)
-        calls.append((state, result[1]))
-        return result
-
-    monkeypatch.setattr(bc_lstm, "cloning_loss", spy)
-    bc_lstm.run_epoch(agent, torch.optim.Adam(agent.parameters()), demos_of([5, 3]), np.arange(2), args, "cpu")
-    assert [bool(state.any()) for state, _ in calls] == [False, True, True, False, True]
-    assert calls[1][0].equal(calls[0][1]) and not any(state.requires_grad for state, _ in calls)
-
-
-def test_validation_holds_whole_episodes_out():
-    training, validation = bc_lstm.split_episodes(20, bc_lstm.Args(validation_share=0.25))
-    assert len(validation) == 5 and sorted([*training, *validation]) == list(range(20))
-    assert [x.tolist() for x in bc_lstm.split_episodes(1, bc_lstm.Args())] == [[0], [0]]
+    seen, loss = [], bc_lstm.cloning_loss
+    monkeypatch.setattr(bc_lstm, "cloning_loss", lambda *given: seen.append(given[1:3]) or loss(*given))
+    optimizer = torch.optim.Adam(agent.parameters())
+    bc_lstm.train_epoch(agent, optimizer, demos, bc_lstm.cut_into_chunks(demos, 2), args, "cpu")
+    chunks = [[demos.obs.tolist().index(obs) for obs in batch.obs[:, 0].tolist()] for batch, _ in seen]
+    assert chunks != sorted(chunks) == [[0, 1], [2, 3], [4], [5], [6, 7], [8, 9], [10, 11], [12, 13]]
+    for rows, (_, state) in zip(chunks, seen):
+        torch.testing.assert_close(state, expected[rows[0]])
 
 
-def test_cloning_keeps_the_best_epoch():
-    path = record()  # random actions, so the later epochs overfit
-    agent, result = train(bc_lstm, demos=path, epochs=40, learning_rate=0.02, hidden_size=16, run_dir="run")
-    _, envs, args = build(bc_lstm, demos=path)
-    demos = common.load_demos(args, envs.edge)
-    losses = [loss for _, loss in curve("run", "losses/validation")]
-    kept = bc_lstm.run_epoch(agent, None, demos, bc_lstm.split_episodes(4, args)[1], args, "cpu")
-    assert kept <= min(losses) + 1e-6 < losses[-1]
+def test_a_clone_does_without_all_of_its_past_at_a_few_steps_and_always_has_the_present():
+    h = bc_lstm.drop_the_past(torch.ones(100_000, 5), width=2)
+    kinds, counts = h.unique(dim=0, return_counts=True)
+    assert kinds.tolist() == [[1, 1, 0, 0, 0], [1, 1, 1, 1, 1]]
+    assert counts[0] / len(h) == pytest.approx(bc_lstm.PAST_DROPOUT, rel=0.1)
+
+
+@each(RECURRENT)
+def test_the_trunk_reads_each_readings_change_within_its_episode_and_no_pixels(script):
+    trunk = script.Trunk(((1, 4, 4), 2), script.Args(hidden_size=8))
+    state = torch.zeros(1, trunk.state_size)
+    changes = []
+    for readings in ([3.0, 5], [0, 0], [1, -2]):  # readings of 0 are a past too
+        h, state = trunk(torch.cat([torch.rand(1, 16), torch.tensor([readings])], 1), state)
+        changes.append(h[0, 8:10].tolist())
+    assert np.array(changes) == pytest.approx(np.array([[0, 0], [-3, -5], [1, -2]]))
+
+
+@each([bc_lstm, gail_lstm])
+def test_the_changes_are_scaled_by_the_experts_and_not_by_the_jumps_between_its_episodes(script):
+    obs = np.c_[np.repeat([0, 50, 100], 400) + np.tile([0.005, -0.005], 600)].repeat(4, 1)
+    np.savez("d.npz", observations=obs, actions=np.arange(1200) % 2, dones=np.arange(1200) % 400 == 399)
+    agent, _ = train(script, demos="d.npz", epochs=0)
+    assert agent.trunk.change.stats.std().tolist() == pytest.approx([0.01] * 4, rel=0.02)
+
+
+@each([ppo_lstm, trpo_lstm])
+def test_the_changes_are_scaled_by_the_policys_own_and_not_by_the_jumps_of_resets(script):
+    agent, _ = train(script, **toy("Counter", length=3))  # it counts up by 1
+    assert agent.trunk.change.stats.mean.item() == pytest.approx(1)
 
 
 @each(PLAYERS)
 @pytest.mark.parametrize("actions", ["box", "discrete"])
 def test_a_clone_is_handed_over_exactly_and_back(script, actions):
     env = toy("Spaces", actions=actions)
-    clone, cloned = train(bc_lstm, **env, run_dir="clone")
-    agent, result = train(script, **env, init_from="clone", run_dir="tuned")  # within the critic's warm-up
+    sigma = {"init_log_std": -1} if actions == "box" else {}  # or PPO might raise it
+    clone, cloned = train(bc_lstm, **env, **sigma, run_dir="clone")
+    agent, result = train(script, **env, **sigma, init_from="clone", run_dir="tuned", total_timesteps=0)
     assert result["eval_returns"] == cloned["eval_returns"]
     again, _ = train(bc_lstm, **env, init_from="tuned", epochs=0)
     assert weights(clone, True).equal(weights(agent, True)) and weights(clone, True).equal(weights(again, True))
@@ -177,21 +213,41 @@ def test_recurrent_trpo_switches_cudnn_off_for_its_graph():
     assert enabled and not any(enabled) and torch.backends.cudnn.enabled
 
 
-def test_the_expert_is_replayed_in_whole_episodes_with_the_policys_own_memory():
-    agent, _, args = build(gail_lstm, num_envs=1, num_steps=7)
-    demos = demos_of([3, 4, 5, 6])
-    firsts = set()
-    for _ in range(20):
-        obs, h, actions, *_ = gail_lstm.replay_expert(agent, demos, args, torch.device("cpu"))
-        rows = [demos.obs.tolist().index(x) for x in obs.tolist()]
-        assert 7 <= len(rows) <= 12 and rows[-1] + 1 in demos.ends and actions.tolist() == demos.actions[rows].tolist()
-        firsts.add(rows[0])
-        for row, x, found in zip(rows, obs, h):
-            if row in (0, 3, 7, 12):
-                state = torch.zeros(1, 16)
-            expected, state = agent.trunk(x[None], state)
-            torch.testing.assert_close(found, expected[0])
-    assert firsts == {0, 3, 7, 12}
+def test_the_policy_reads_all_of_the_experts_steps_in_order_with_its_own_memory():
+    agent, _, args = build(gail_lstm, num_envs=2, num_steps=4)
+    demos = demos_of([3, 4, 7])  # the second reader begins at the third episode
+    expected = []
+    for row, obs in enumerate(torch.tensor(demos.obs)):
+        if row in (0, 3, 7):
+            state = no_past(agent, 1)
+        h, state = agent.trunk(obs[None], state)
+        expected.append(h[0])
+
+    state = no_past(agent, 2)
+    for iteration, rows in enumerate([[0, 1, 2, 3, 7, 8, 9, 10], [4, 5, 6, 7, 11, 12, 13, 0]]):
+        watched, state = gail_lstm.watch_expert(agent, demos, gail_lstm.expert_rows(demos, iteration, args), state)
+        assert watched.actions.tolist() == demos.actions[rows].tolist()
+        replayed = agent.trunk.replay(watched.obs, watched.states, watched.starts)
+        torch.testing.assert_close(replayed, torch.stack(expected)[rows])
+
+
+def test_the_cloning_term_is_over_the_kept_steps_and_teaches_the_memory():
+    agent, batch, _ = prepared(gail_lstm)
+    kept = torch.arange(16) % 4 == 3
+    loss = gail_lstm.cloning_loss(agent, batch._replace(expert_kept=kept))
+    torch.testing.assert_close(loss, -batch.log_probs[kept].mean())  # here the expert's steps are the policy's own
+    loss.backward()
+    assert agent.trunk.rnn.weight_hh_l0.grad.any()
+    assert gail_lstm.cloning_loss(agent, batch._replace(expert_kept=kept & False)) == 0
+
+
+def test_thinning_the_experts_steps_does_not_add_weight_to_its_terminations():
+    agent, _, args = build(gail_lstm, num_envs=2, num_steps=20, memory=False)
+    demos = demos_of([10] * 4)._replace(kept=np.arange(40) % 5 == 0, terminated=np.arange(40) % 10 == 9)
+    watched, _ = gail_lstm.watch_expert(agent, demos, gail_lstm.expert_rows(demos, 0, args), no_past(agent, 2))
+    disc = gail_lstm.Discriminator((4,), MultiDiscrete([2]), args)
+    is_absorbing = gail_lstm.expert_data(agent, disc, demos, watched, args)[:, -1] > 0
+    assert is_absorbing.long().bincount().tolist() == [40, 4]
 
 
 @pytest.mark.parametrize("memory", [True, False])
@@ -199,7 +255,6 @@ def test_the_discriminator_reads_the_memory_and_does_not_train_it(memory):
     agent, _ = train(gail_lstm, memory=memory)
     args = build(gail_lstm, memory=memory)[2]
     obs = torch.randn(1, 4).expand(2, -1)
-    h, _ = agent.trunk(obs, torch.randn(2, 16))
-    states = gail_lstm.with_memory(obs, h, agent.discriminator, args)
+    states = gail_lstm.with_memory(agent, obs, torch.randn(2, agent.trunk.state_size), args)
     f = agent.discriminator(agent.discriminator.encode(states, torch.zeros(2, 1, dtype=int)))
     assert torch.allclose(f[0], f[1]) != memory and not states.requires_grad

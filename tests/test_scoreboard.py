@@ -5,6 +5,7 @@ import shlex
 import subprocess
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
@@ -205,7 +206,9 @@ def test_a_diff_by_git_applies():
 def test_a_family_is_half_other_peoples_envs_and_its_flags_parse(family):
     scripts = {name(script): script for script in SCRIPTS}
     assert len(family.unseen) == 4 and len({task.name for task in family.tasks + family.unseen}) >= 15
-    assert sum(not task.env_id.startswith(OURS) for task in family.tasks) >= len(family.tasks) / 2
+    listed_here = [task.env_id.removeprefix(OURS) for task in family.tasks if task.env_id.startswith(OURS)]
+    ours = [env_id for env_id in listed_here if "base" not in gym.spec(env_id).kwargs]  # the rest wrap others' envs
+    assert len(ours) <= len(family.tasks) / 2
     for task in family.tasks + family.unseen:
         for script, *flags in filter(None, [shlex.split(task.start), [family.scripts[0], *shlex.split(task.flags)]]):
             common.parse(scripts[script].Args, {}, flags)

@@ -36,7 +36,7 @@ def test_the_ratios_gradient_is_the_policy_gradient(script):
     agent, batch, args = prepared(script)
     pi = policy_on(script, agent, batch)
     args.ent_coef = 0
-    objective = script.surrogate(*[agent] * (script is trpo), pi, batch, args)
+    objective = script.surrogate(agent, pi, batch, args)
     plain = (pi.log_prob(batch.actions) * batch.advantages).mean()
     ours, expected = (torch.autograd.grad(x, agent.actor[-1].weight, retain_graph=True)[0] for x in (objective, plain))
     assert expected.abs().max() > 1e-3
@@ -56,7 +56,7 @@ def test_conjugate_gradient_equals_a_dense_solve(script):
 def test_an_accepted_step_is_within_the_bound_and_no_worse(script, fisher, actions, max_kl, monkeypatch):
     agent, batch, args = prepared(script, **toy("Spaces", actions=actions), fisher=fisher, num_steps=32)
     args.ent_coef = 0
-    monkeypatch.setattr(trpo, "BOUND_COEF", 0)
+    monkeypatch.setattr(script, "BOUND_COEF", 0)
     old, critic = script.frozen(policy_on(script, agent, batch)), weights(agent.critic)
     stats = script.update_policy(agent, batch, args, max_kl)
     new = policy_on(script, agent, batch)
@@ -116,7 +116,6 @@ def test_only_the_part_of_a_mean_that_is_out_of_bounds_is_penalised_and_a_step_s
 
 
 def test_the_trust_region_and_the_critics_learning_rate_fall_in_the_second_half(script, monkeypatch):
-    monkeypatch.setattr(trpo_lstm, "ANNEAL_SHARE", 0.5)
     regions = []
     monkeypatch.setattr(script, "update_policy", lambda *given: regions.append(given[-1]) or {})
     train(script, total_timesteps=128, learning_rate=0.7, max_kl=0.1, run_dir="run")

@@ -141,4 +141,94 @@ IMITATION = Family(  # 1 is the demonstrations' score
     ),
 )
 
-FAMILIES = {"on-policy": ON_POLICY, "imitation": IMITATION}
+NO_VELOCITY = f"{OURS}CartPoleNoVelocity-v1"
+BLIND_LANDER = f"{OURS}BlindLander-v0"
+
+CLONING = Family(  # 1 is the demonstrations' score
+    scripts=("bc_lstm", "bc"),
+    tasks=(
+        Task("blind-lander", "hidden velocity", BLIND_LANDER, "--demos @pilot", -230, 287, episodes=20),
+        Task("steady", "hidden velocity", NO_VELOCITY, "--demos @steady", 22, 500, episodes=10),
+        reaching("blink", "hidden cue", "Blink", "--demos @park"),
+        reaching("tmaze", "hidden cue", "TMaze", "--demos @turn"),
+        reaching("berth", "visible few", "Berth", "--demos @berth"),
+        reaching("reach", "visible few", "Reach", "--demos @reach --num-demos 5"),
+        reaching("pillar", "visible", "Pillar", "--demos @steer"),
+        Task("hopper", "visible", "Hopper-v4", "", 18, 3683, episodes=10),
+        Task("lander", "visible", "LunarLander-v3", "--demos @land", -192, 265, episodes=20),
+        Task("acrobot", "visible", "Acrobot-v1", "--demos @pump", -500, -82),
+        Task("mountain", "visible", "MountainCar-v0", "--demos @swing", -200, -119),
+        Task("balance", "visible few", "CartPole-v1", "--demos @balance --num-demos 2", 22, 500, episodes=10),
+    ),
+    unseen=(
+        Task("pusher", "visible", "Pusher-v5", "--demos @pusher", -149, -29),
+        Task("swimmer", "visible", "Swimmer-v4", "--demos @swimmer", 1, 355, episodes=5),
+        Task("car", "visible", "MountainCarContinuous-v0", "--demos @rock", -33, 89),
+        Task("cliff", "visible", "CliffWalking-v1", "--demos @skirt", -500, -13, episodes=10),
+    ),
+)
+
+
+def among(family: Family, *names: str) -> list[Task]:
+    """Tasks that hide nothing, on which a recurrent script can be set beside its parent."""
+    return [task._replace(kinds="visible") for task in family.tasks if task.name in names]
+
+
+MEMORY = Family(
+    scripts=("ppo_lstm", "trpo_lstm"),
+    tasks=(
+        Task("cartpole", "hidden velocity", NO_VELOCITY, steps(50), 22, 500, episodes=10),
+        Task("swing", "hidden velocity", f"{OURS}PendulumNoVelocity-v1", steps(100), -1200, -150, episodes=30),
+        Task("recall", "hidden cue", f"{OURS}Recall-v0", steps(50), 0.25, 1, episodes=100),
+        Task("repeat", "hidden cue", f"{OURS}RepeatPreviousEasy-v0", steps(100), -0.5, 1, episodes=20),
+        Task(
+            "steady-clone",
+            "hidden clone",
+            NO_VELOCITY,
+            steps(30),
+            22,
+            500,
+            episodes=10,
+            start="bc_lstm --demos @steady",
+        ),
+        Task(
+            "lander-clone",
+            "hidden clone",
+            BLIND_LANDER,
+            steps(50),
+            -230,
+            287,
+            episodes=20,
+            start="bc_lstm --demos @pilot",
+        ),
+        *among(ON_POLICY, "hopper", "reacher", "pendulum", "lander", "acrobot"),
+        Task("minigrid", "long", f"{OURS}MemoryS9-v0", steps(600), 0.47, 0.97, episodes=100),
+    ),
+    unseen=(
+        *ON_POLICY.unseen[:3],
+        Task("position", "hidden velocity", f"{OURS}PositionOnlyCartPoleEasy-v0", steps(80), 0.11, 1, episodes=20),
+    ),
+)
+
+RECURRENT_IMITATION = Family(
+    scripts=("gail_lstm",),
+    tasks=(
+        Task("recall", "hidden term", f"{OURS}Recall-v0", f"{steps(30)} --demos @recall", 0.25, 1, episodes=100),
+        Task(
+            "recall-alone", "hidden", f"{OURS}Recall-v0", f"{steps(80)} --demos @recall {ALONE}", 0.25, 1, episodes=100
+        ),
+        Task("steady", "hidden term", NO_VELOCITY, f"{steps(30)} --demos @steady", 22, 500, episodes=10),
+        Task("blind-lander", "hidden term", BLIND_LANDER, f"{steps(50)} --demos @pilot", -230, 287, episodes=20),
+        reaching("blink", "hidden term", "Blink", f"{steps(60)} --demos @park"),
+        *among(IMITATION, "hopper", "walker", "acrobot", "lander", "pillar", "reach"),
+    ),
+    unseen=IMITATION.unseen,
+)
+
+FAMILIES = {
+    "on-policy": ON_POLICY,
+    "imitation": IMITATION,
+    "cloning": CLONING,
+    "memory": MEMORY,
+    "recurrent imitation": RECURRENT_IMITATION,
+}
