@@ -68,6 +68,7 @@ def test_a_recurrent_script_has_its_parents_constants_and_defaults(parent, child
     ours = constants(child) | vars(child.Args())
     differing = {key for key in theirs if key not in ours or ours[key] != theirs[key]}
     of_sequences = {"updates", "batch_size", "LEAST_UPDATES", "UPDATES_PER_ROOT"}  # bc_lstm.py reads whole episodes
+    of_sequences |= {"learning_rate", "WEIGHT_DECAY"}  # in smaller steps, with as much decay in each
     assert differing == (of_sequences if parent is bc else set())
 
 

@@ -18,6 +18,20 @@ class Departure(NamedTuple):
 BASELINES = "OpenAI Baselines"  # the authors' code, which does more than their paper says
 OURS = "ours"
 
+KL_GUARD = Departure(
+    "kl-guard",
+    "From a trained policy, the learning rate starts small and follows the KL",
+    "after rl_games",
+    affects="clone",
+    diff="""@@ train
+-        guard = KLGuard(pretrained)
++        guard = KLGuard(False)
+@@ train
+-                if pretrained:
+-                    guard.update(approx_kl(agent, batch), step, args)
+""",
+)
+
 PPO = (
     Departure(
         "time-limit",
@@ -112,19 +126,7 @@ PPO = (
 +                agent.obs_stats.update(rollout.obs)
 """,
     ),
-    Departure(
-        "kl-guard",
-        "From a trained policy, the learning rate starts small and follows the KL",
-        "after rl_games",
-        affects="clone",
-        diff="""@@ train
--        guard = KLGuard(pretrained)
-+        guard = KLGuard(False)
-@@ train
--                if pretrained:
--                    guard.update(approx_kl(agent, batch), step, args)
-""",
-    ),
+    KL_GUARD,
     Departure(
         "falling-kl",
         "The KL that it aims at falls to zero over the run",
@@ -188,4 +190,54 @@ GAIL = (  # besides those of ppo.py
     ),
 )
 
-DEPARTURES: dict[str, tuple[Departure, ...]] = {"ppo": PPO, "gail": GAIL}
+CHANGES = Departure(
+    "changes",
+    "The trunk reads each reading's change since the step before",
+    OURS,
+    affects="velocity",
+    diff="""@@ Trunk.remember
+-        present = torch.cat([features, changes], -1)
++        present = torch.cat([features, 0 * changes], -1)
+""",
+)
+SKIP = Departure(
+    "skip-connection",
+    "The heads read the present step beside the LSTM's output",
+    OURS,
+    affects="cue",
+    diff="""@@ Trunk.remember
+-        h = torch.cat([present, past], -1)  # the present also goes round the LSTM, and need not be learned as a memory
++        h = torch.cat([0 * present, past], -1)
+""",
+)
+GATE_BIASES = Departure(
+    "gate-biases",
+    "A new LSTM's gates keep a trace of the past",
+    "after Tallec and Ollivier 2018",
+    affects="cue",
+    diff="""@@ Trunk.__init__
+-                set_gate_biases(bias)
++                pass
+""",
+)
+
+PPO_LSTM = (CHANGES, SKIP, GATE_BIASES, KL_GUARD)  # and the rest of ppo.py's
+
+BC_LSTM = (  # besides those of bc.py
+    CHANGES,
+    GATE_BIASES,
+    Departure(
+        "past-dropout",
+        "At a few random steps the policy must do without its past",
+        "after Bansal et al. 2018",
+        affects="few",
+        diff="""@@ cloning_loss
+-    h = drop_the_past(h, args.hidden_size)
+""",
+    ),
+    Departure(
+        "gradient-clip", "Long gradients are shortened", "Pascanu et al. 2013", "--max-grad-norm 1e9", affects="few"
+    ),
+)
+
+DEPARTURES: dict[str, tuple[Departure, ...]] = {"ppo": PPO, "gail": GAIL, "ppo_lstm": PPO_LSTM, "bc_lstm": BC_LSTM}
