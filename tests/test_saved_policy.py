@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 
-from algos import ppo, sac, tdmpc2
+from algos import bc_lstm, ppo, sac, tdmpc2
 from plainrl import common, support
 from tests.envs import ACTIONS, OBSERVATIONS, Toy
 from tests.helpers import ANY_SPACE, ROOT, each, edited, flags, main, refused, total, toy, train
@@ -173,3 +173,25 @@ def test_the_runs_of_earlier_releases_act_as_they_did_and_resume(name):
     assert steps == common.load_checkpoint("run")["step"] > result["steps"]
     resumed = main(script, "--evaluate", "run")[1]
     assert own_loop(load_policy("run"), resumed["args"]) == resumed["eval_returns"]
+
+
+@pytest.mark.parametrize("name", ["ppo_lstm", "gail_lstm", "bc_lstm"])
+def test_an_old_recurrent_run_keeps_adams_moments_of_each_weight(name):
+    """Its LayerNorm and its narrower layers must not shift them to other weights or columns."""
+    shutil.copytree(FIXTURES / "release_0_3" / name, "run")
+    old = torch.load("run/checkpoint.pt")["state"]
+    script = sys.modules[f"algos.{name}"]
+    demos = ["--demos", "run/demos.npz"] * hasattr(script.Args, "demos")
+    agent, _ = main(script, "--resume", "run", *total(script, 3), *demos)
+    new = common.load_checkpoint("run")["state"]
+    trained = [weights for key, weights in agent.named_parameters() if script is not bc_lstm or key != "log_std"]
+    assert [x["exp_avg"].shape for x in new["optimizer"]["state"].values()] == [weights.shape for weights in trained]
+
+    width = agent.trunk.width
+    for place, before in old["optimizer"]["state"].items():
+        squares = new["optimizer"]["state"][place]["exp_avg_sq"]
+        if squares.shape != before["exp_avg_sq"].shape:
+            changes = squares.shape[1] - before["exp_avg_sq"].shape[1]
+            assert not squares[:, width : width + changes].any()  # an old policy never reads them
+            squares = torch.cat([squares[:, :width], squares[:, width + changes :]], 1)
+        assert (squares >= 0.95 * before["exp_avg_sq"]).all()  # a few steps let them decay by less than that

@@ -86,10 +86,10 @@ def main(
     tasks = tasks_of(script, unseen)
     variant = Variant(script, flags, read_diff(diff) if diff else "")
     if without:
-        common.require(not any([flags, diff, only, unseen]), "--without sets the variant and its tasks itself.")
+        common.require(not any([flags, diff, unseen]), "--without takes no --flags, --diff or --unseen.")
         departure = find_departure(script, without)
         variant = Variant(script, departure.flags, departure.diff)
-        only = (departure.affects,)
+        only = only or (departure.affects,)
         save = save or without
     require_a_change(variant)
     common.require(fresh_seeds >= 2, f"--fresh-seeds is {fresh_seeds}; it must be 2 or more.")

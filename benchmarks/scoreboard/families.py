@@ -88,6 +88,8 @@ ON_POLICY = Family(
         # For what acts only on a mature gait. Here 1 is the best published score of PPO, in twice the steps.
         Task("hopper-long", "long", "Hopper-v4", steps(500), 18, 2609, episodes=20),
         Task("walker-long", "long", "Walker2d-v4", steps(500), 3, 3589, episodes=20),
+        # With 17 joints, an iteration moves the policy ten times as far as with 3.
+        Task("humanoid", "long", "Humanoid-v4", steps(200), 120, 700, episodes=20),
     ),
     unseen=(
         Task("biped", "new continuous locomotion", "BipedalWalker-v3", steps(200), -100, 260, episodes=10),

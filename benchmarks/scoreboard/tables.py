@@ -38,7 +38,8 @@ def _result_cells(name: str, comparison: Comparison) -> list[str]:
     if comparison.source["edits"]:
         code += ", edited"
     link = f"[{code}](../benchmarks/results/scoreboard/{comparison.variant.script}__{name}.json)"
-    return [str(len(comparison.scores)), str(comparison.overall()), comparison.verdict(), link]
+    tasks = ", ".join(comparison.scores) if len(comparison.scores) <= 3 else str(len(comparison.scores))
+    return [tasks, str(comparison.overall()), comparison.verdict(), link]
 
 
 def departures(script: str) -> str:
