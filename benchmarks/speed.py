@@ -98,7 +98,7 @@ def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callab
     return partial(ours, script, env_id, steps, **changes), partial(theirs, script, env_id, steps)
 
 
-OUR_PPO = partial(ours, ppo, target_kl=None)  # every pass is made, as by the peer
+OUR_PPO = partial(ours, ppo)
 PPO_HOPPER = partial(OUR_PPO, HOPPER, 40_960)
 # name: the work, what it is set against, and the two sides
 RACES: dict[str, tuple[str, str, Callable, Callable]] = {
@@ -112,7 +112,7 @@ RACES: dict[str, tuple[str, str, Callable, Callable]] = {
         )
         for env, env_id in (("Hopper", HOPPER), ("Ant", ANT))
     },
-    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 122_880, target_kl=None)),
+    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 122_880)),
     **{
         f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
         for name, script, peer in (("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))

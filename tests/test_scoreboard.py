@@ -187,7 +187,7 @@ def test_a_forked_run_is_the_scripts_own_with_its_diff_and_no_preset(board):
         ("ppo", {"flags": "--gamma 0.5", "only": ("pole", "poll")}, "called poll"),
         ("ppo", {"flags": "--gamma 0.5", "unseen": True, "only": ("pole",)}, "called pole"),
         ("ppo", {"without": "time-limit"}, "takes one of"),
-        ("ppo", {"without": "kl-limit", "flags": "--gamma 0.5"}, "takes no --flags"),
+        ("ppo", {"without": "annealing", "flags": "--gamma 0.5"}, "takes no --flags"),
     ],
 )
 def test_a_mistake_is_refused_before_any_run(script, settings, message, launched):

@@ -91,12 +91,6 @@ PPO = (
 """,
     ),
     Departure(
-        "kl-limit",
-        "An iteration's epochs end at a KL of `--target-kl`",
-        "Spinning Up",
-        flags="--target-kl None",
-    ),
-    Departure(
         "layer-norm",
         "A CNN ends in a LayerNorm",
         OURS,
@@ -169,6 +163,12 @@ GAIL = (  # besides those of ppo.py
 """,
     ),
     Departure("gradient-penalty", "A penalty on its slope keeps D smooth", f"after {DAC}", "--gradient-penalty 0"),
+    Departure(
+        "kl-limit",
+        "An iteration's epochs end at a KL of `--target-kl`",
+        "Spinning Up",
+        flags="--target-kl None",
+    ),
     Departure("discriminator-steps", "D takes several steps per iteration", OURS, flags="--disc-steps 1"),
     Departure(
         "pixel-noise",
