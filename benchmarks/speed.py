@@ -75,7 +75,7 @@ def make_peer(script: Any, args: Any, processes: bool = False) -> Any:
     if script is ppo:
         return sb3.PPO("MlpPolicy", envs, n_epochs=args.update_epochs, **shared)
     one_lstm = {"shared_lstm": True, "enable_critic_lstm": False, "lstm_hidden_size": width}
-    shared["policy_kwargs"] = one_lstm | {"net_arch": [width], "activation_fn": torch.nn.ReLU}
+    shared["policy_kwargs"] = one_lstm | {"net_arch": [width], "activation_fn": torch.nn.Tanh}
     return contrib.RecurrentPPO("MlpLstmPolicy", envs, n_epochs=args.update_epochs, **shared)
 
 

@@ -108,7 +108,10 @@ def test_a_users_copy_of_a_script_of_release_0_3_runs_on(script):
     old = Path(shutil.copytree(ROOT / "tests/fixtures/release_0_3" / script.__name__.removeprefix("algos."), "old"))
     code = torch.load(old / "checkpoint.pt")["code"]
     copy = edited(script, lambda _: code.replace("if _nearby and", "_nearby = ['.']\nif _nearby and"))
-    assert main(copy, "--evaluate", "old")[1]["eval_returns"] == main(script, "--evaluate", "old")[1]["eval_returns"]
+    theirs, ours = (main(code, "--evaluate", "old")[1]["eval_returns"] for code in (copy, script))
+    assert theirs == pytest.approx(
+        ours, rel=1e-6
+    )  # an old trunk's layers gain columns of 0, which can change a rounding
     _, result = train_copy(copy, script, **toy("Spaces", actions="box"))
     assert main(copy, "--resume", "run")[1]["eval_returns"] == result["eval_returns"]
     assert load_policy("run", script="idea.py")([0, 0, 0]).shape == (2,)
