@@ -129,14 +129,14 @@ def test_a_saved_result_gets_a_row_that_names_its_code(launched):
     command.main("ppo", flags="--gamma 0.5", only=("new",), save="short", title="A short horizon")
     head = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True).stdout
     row = tables.trials("ppo").splitlines()[-1]
-    assert row.startswith("| `ppo.py` | A short horizon | 1 | +0.200 (+0.200 to +0.200) | ") and head.strip() in row
+    assert row.startswith("| `ppo.py` | A short horizon | pole | +0.200 (+0.200 to +0.200) | ") and head.strip() in row
 
 
 def test_a_departures_row_is_its_removal_on_the_tasks_that_it_can_affect(launched):
     command.main("ppo", without="falling-kl")
     assert sum("--init-from" in flags for flags in launched) == 10
     rows = {row.split()[1]: row for row in tables.departures("ppo").splitlines()}
-    assert "| 1 | +0.000 (+0.000 to +0.000) | a tie |" in rows["falling-kl"]
+    assert "| pole-clone | +0.000 (+0.000 to +0.000) | a tie |" in rows["falling-kl"]
     assert "not measured" in rows["kl-limit"] and "falling-kl" not in tables.trials("ppo")
 
 
