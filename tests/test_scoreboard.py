@@ -137,7 +137,7 @@ def test_a_departures_row_is_its_removal_on_the_tasks_that_it_can_affect(launche
     assert sum("--init-from" in flags for flags in launched) == 10
     rows = {row.split()[1]: row for row in tables.departures("ppo").splitlines()}
     assert "| pole-clone | +0.000 (+0.000 to +0.000) | a tie |" in rows["falling-kl"]
-    assert "not measured" in rows["kl-limit"] and "falling-kl" not in tables.trials("ppo")
+    assert "not measured" in rows["annealing"] and "falling-kl" not in tables.trials("ppo")
 
 
 def test_edits_that_are_not_committed_are_part_of_the_source(monkeypatch, tmp_path):
