@@ -1,5 +1,6 @@
 """The scoreboard: its interval covers the truth, its verdicts follow its rule, and no run is stale or repeated."""
 
+import importlib
 import json
 import shlex
 import subprocess
@@ -206,6 +207,7 @@ def test_a_diff_by_git_applies():
 def test_a_family_is_half_other_peoples_envs_and_its_flags_parse(family):
     scripts = {name(script): script for script in SCRIPTS}
     assert len(family.unseen) == 4 and len({task.name for task in family.tasks + family.unseen}) >= 15
+    importlib.import_module("benchmarks.tasks")  # which registers them
     listed_here = [task.env_id.removeprefix(OURS) for task in family.tasks if task.env_id.startswith(OURS)]
     ours = [env_id for env_id in listed_here if "base" not in gym.spec(env_id).kwargs]  # the rest wrap others' envs
     assert len(ours) <= len(family.tasks) / 2
