@@ -55,7 +55,8 @@ class Checkpoint:
             self._require_the_runs_script()
             self._adopt_action_units()
             upgrade.move_training_state(self.earlier, self.parts, args)
-            self.metadata |= upgrade.adapt(self.earlier, self.parts, bool(args.resume))
+            is_resumed = bool(args.resume) and self.earlier["algo"] == algo  # `load` refuses another script's run
+            self.metadata |= upgrade.adapt(self.earlier, self.parts, is_resumed)
 
     def identity_now(self) -> identity.Identity:
         """The identity that a run from scratch would have, with this code, env, demonstrations and settings."""

@@ -11,7 +11,7 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict
 
-from algos import bc_lstm, ppo, sac, tdmpc2
+from algos import bc_lstm, ppo, sac, tdmpc2, trpo_lstm
 from plainrl import common, support
 from tests.envs import ACTIONS, OBSERVATIONS, Toy
 from tests.helpers import ANY_SPACE, ROOT, each, edited, flags, main, refused, total, toy, train
@@ -195,3 +195,9 @@ def test_an_old_recurrent_run_keeps_adams_moments_of_each_weight(name):
             assert not squares[:, width : width + changes].any()  # an old policy never reads them
             squares = torch.cat([squares[:, :width], squares[:, width + changes :]], 1)
         assert (squares >= 0.95 * before["exp_avg_sq"]).all()  # a few steps let them decay by less than that
+
+
+def test_an_old_recurrent_run_of_another_script_is_not_resumed():
+    shutil.copytree(FIXTURES / "release_0_3/ppo_lstm", "run")
+    with refused("--init-from"):
+        main(trpo_lstm, "--resume", "run")
