@@ -45,6 +45,7 @@ ON_POLICY = Family(
     tasks=(
         Task("hopper", "new continuous locomotion", "Hopper-v4", steps(100), 18, 1500, episodes=10),
         Task("cheetah", "new continuous locomotion", "HalfCheetah-v4", steps(100), -280, 2000, episodes=5),
+        Task("biped", "new continuous locomotion", "BipedalWalker-v3", steps(200), -100, 260, episodes=10),
         Task("reacher", "new continuous precise", "Reacher-v4", steps(100), -43, -4),
         Task("pendulum", "new continuous", "Pendulum-v1", steps(100), -1200, -150, episodes=30),
         # Here 0 is for ordering nothing. Random orders score -209,000, and beside that all else would look alike.
@@ -92,7 +93,7 @@ ON_POLICY = Family(
         Task("humanoid", "long", "Humanoid-v4", steps(200), 120, 700, episodes=20),
     ),
     unseen=(
-        Task("biped", "new continuous locomotion", "BipedalWalker-v3", steps(200), -100, 260, episodes=10),
+        Task("thrusters", "new continuous", "LunarLanderContinuous-v3", steps(150), -200, 220, episodes=20),
         Task("pusher", "new continuous precise", "Pusher-v5", steps(150), -149, -29),
         Task("double-pendulum", "new continuous", "InvertedDoublePendulum-v4", steps(100), 59, 9300, episodes=20),
         Task("lander-clone", "clone discrete good", "LunarLander-v3", steps(80), -192, 270, start="bc --demos @land"),
