@@ -108,10 +108,10 @@ def test_a_trained_policy_gets_more_noise_only_if_it_earns_no_less_with_it(scrip
     assert agent.log_std.item() == chosen
 
 
-@having("FIRST_NOISE")
+@having("FIRST_LOG_STD")
 @pytest.mark.parametrize("env_id", ["Pendulum-v1", "Ant-v4"])
-def test_a_new_policys_noise_is_as_long_for_any_number_of_joints(script, env_id):
+def test_a_new_policys_noise_is_as_wide_for_any_number_of_joints(script, env_id):
     agent, envs, _ = build(script, env_id=env_id)
     obs = torch.zeros(20_000, *envs.obs_shape)
     noise = agent.act(obs, sample=True)[0] - agent.act(obs)[0]
-    assert noise.square().sum(1).mean().sqrt().item() == pytest.approx(0.8, rel=0.02)
+    assert noise.std().item() == pytest.approx(0.607, rel=0.02)
