@@ -163,31 +163,7 @@ GAIL = (  # besides those of ppo.py
 """,
     ),
     Departure("gradient-penalty", "A penalty on its slope keeps D smooth", f"after {DAC}", "--gradient-penalty 0"),
-    Departure(
-        "kl-limit",
-        "An iteration's epochs end at a KL of `--target-kl`",
-        "Spinning Up",
-        flags="--target-kl None",
-    ),
     Departure("discriminator-steps", "D takes several steps per iteration", OURS, flags="--disc-steps 1"),
-    Departure(
-        "pixel-noise",
-        "D learns from images with noise added",
-        OURS,
-        affects="images",
-        diff="""@@ draw
--    drawn[:, :pixels] += torch.randn_like(drawn[:, :pixels])
-""",
-    ),
-    Departure(
-        "expert-statistics",
-        "The policy's observation statistics are the expert's, and stay fixed",
-        OURS,
-        diff="""@@ train
-                 metrics |= update(agent, optimizer, batch, args)
-+                agent.obs_stats.update(rollout.obs)
-""",
-    ),
 )
 
 CHANGES = Departure(
