@@ -223,14 +223,16 @@ def seconds(contest: str, side: str) -> str:
 
 
 def handover() -> str:
-    """PPO from a trained policy. Its first evaluation falls in the critic's warm-up, and so is that policy's own."""
+    """PPO from a trained policy, beside that policy's own score."""
     rows = []
     for name, experiment in EXPERIMENTS.items():
         if name.startswith("handover-") and load(name):
+            (start,) = re.findall(r"%([\w-]+)", experiment.command)
+            before = [result[experiment.measure] for result in load(start, experiment.seeds)]
             scores = np.array([result["evaluations"] for result in load(name)])[..., 1]  # [seeds, evaluations]
-            figures = [listed(scores[:, 0].tolist()), listed(scores.min(1).tolist()), summary(name)]
+            figures = [listed(before), listed(scores.min(1).tolist()), summary(name)]
             rows.append([f"`{pasteable(experiment)}`", experiment.measure, *figures])
-    return table("command, measure, first evaluation (by seed), lowest, final", rows)
+    return table("command, measure, the start (by seed), lowest, final", rows)
 
 
 def practice() -> str:

@@ -6,6 +6,7 @@ python -m benchmarks.sweep --only hopper --workers 2
 import fnmatch
 import hashlib
 import json
+import os
 import platform
 import shlex
 import subprocess
@@ -48,7 +49,8 @@ def run(name: str, experiment: Experiment, seed: int, *flags: object) -> Path:
     path = patched_copy(script, experiment.diff, folder) if experiment.diff else ROOT / "algos" / f"{script}.py"
     program = ["-m", script] if "." in script else [path]  # a peer is a module of this package
     words = [*program, *given, "--seed", seed, "--eval-episodes", experiment.episodes, "--device", "cpu", *flags]
-    finish_run(list(map(str, words)), folder, cwd=ROOT)
+    search_path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])  # a peer is found only by this
+    finish_run(list(map(str, words)), folder, cwd=ROOT, env=os.environ | {"PYTHONPATH": search_path})
     return folder
 
 

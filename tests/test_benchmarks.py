@@ -234,6 +234,14 @@ STOP_IN_THE_FIRST_ROUND = """@@ train
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_sweep_runs_a_peer(monkeypatch):
+    pytest.importorskip("stable_baselines3")
+    sweep_of(monkeypatch)
+    peer = sweep.Experiment("benchmarks.sb3_ppo --env-id CartPole-v1 --total-timesteps 1", episodes=1)
+    assert sweep.measure("peer", peer, 1)["steps"] == 2048
+
+
 def test_a_sweep_resumes_a_stopped_run_but_not_a_finished_or_changed_one(monkeypatch):
     sweep_of(monkeypatch, x="--gamma 0.5")
     experiment = sweep.EXPERIMENTS["x"]._replace(diff=STOP_IN_THE_FIRST_ROUND)

@@ -19,7 +19,7 @@ GAIL = {"gail", "gail_lstm"}
 BOUNDED = {"a2c", "trpo", "ppo", "trpo_lstm", "ppo_lstm"}  # their loss reads the action bounds
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
-    **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic", "relabel", "expert_data"], [RECURRENT]),
+    **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic", "expert_data"], [RECURRENT]),
     **dict.fromkeys(["Batch", "make_batch", "ppo_loss", "cloning_loss"], [RECURRENT, GAIL, CLONES]),
     "Trunk": [CLONES],
     # Other kinds of policy.
@@ -27,8 +27,9 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "collect_rollout": [RECURRENT, OFF_POLICY, {"tdmpc2"}],
     "Agent": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
     "update": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # some take one step
-    # gail_sac.py has other absorbing states, Mixup, and no discrete or out-of-bounds actions.
-    **dict.fromkeys(["update_discriminator", "imitation_rewards", "draw", "discriminator_loss"], [OFF_POLICY]),
+    # gail_sac.py has Mixup, rewards steps as it replays them, and has no discrete or out-of-bounds actions.
+    "discriminator_loss": [OFF_POLICY],
+    "relabel": [RECURRENT, OFF_POLICY],
     "Discriminator": [RECURRENT, OFF_POLICY],
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
     "set_learning_rates": [{"a2c"}, {"tdmpc2"}],
@@ -79,7 +80,7 @@ def test_gail_is_ppo_with_additions():
     widen_noise = code[code.index("def widen_noise") : code.index("def train")]  # it would read the env's reward
     lacking = [line for line in code.replace(widen_noise, "").splitlines() if line not in child.splitlines()]
     subjects = ["bounds", "def make_batch", "return Batch", "out of bounds", "excess", "BOUND_COEF", '"ppo"']
-    subjects += ["widen_noise", "make_batch", "update(agent", "keeps the statistics", "obs_stats.update"]
+    subjects += ["widen_noise", "make_batch", "update(agent"]
     assert len(lacking) == len(subjects) and all(subject in line for subject, line in zip(subjects, lacking)), lacking
 
 

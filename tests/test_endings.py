@@ -1,7 +1,5 @@
 """GAIL tells the endings that its expert reaches from the others."""
 
-from unittest import mock
-
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -44,55 +42,16 @@ def demonstrate(terminated, cut=0):
     return "d.npz"
 
 
-def all_rows(absorbing, side):
-    with mock.patch("torch.randint", lambda high, *_, **__: torch.arange(high)):
-        return absorbing.draw_rows(side, 1)
-
-
+@each([gail, gail_sac])
 @pytest.mark.parametrize(
     ("reward", "terminated", "cut", "state"), [("endings", 4, 0, -4), ("endings", 1, 3, -1), ("absorbing", 4, 0, 0)]
 )
-def test_an_absorbing_state_keeps_a_fraction_of_the_terminal_state_and_no_action(reward, terminated, cut, state):
-    agent, _ = train(gail, **FORK, demos=demonstrate(terminated, cut), total_timesteps=0)
-    last = torch.tensor([[-4, 0.5, 0]])
-    assert gail.absorbing_states(agent.discriminator, last, gail.Args(reward=reward)).tolist() == [[state, 0, 10]]
-
-
-@each([gail_sac])
-@pytest.mark.parametrize(
-    ("reward", "terminated", "cut", "w"), [("endings", 4, 0, 1), ("endings", 1, 3, 0.25), ("absorbing", 4, 0, 0)]
-)
-def test_an_absorbing_row_holds_a_share_of_the_last_state_and_no_action(
-    script, reward, terminated, cut, w, monkeypatch
+def test_an_absorbing_state_keeps_a_fraction_of_the_terminal_state_and_no_action(
+    script, reward, terminated, cut, state
 ):
-    seen = []
-    monkeypatch.setattr(
-        script,
-        "update_discriminator",
-        lambda *given: seen.append([all_rows(given[2], side) for side in given[3:5]]) or {},
-    )
-    train(script, **FORK, demos=demonstrate(terminated, cut), reward=reward, absorbing_rows=3)
-    expert, policy = seen[-1]
-    # The expert's observations are 0 and 1 equally often, so room 1 is standardised to 1, and room -1 to -3.
-    torch.testing.assert_close(expert[8:], torch.tensor([w, 0.0, 10]).expand(3 * terminated, -1))
-    steps = policy[policy[:, -1] == 0]
-    rooms = steps[steps[:, 0].round() != -1, 0]
-    assert set(rooms.round().tolist()) == {1, -3}
-    expected = torch.tensor([[w * room, 0, 10] for room in rooms.tolist()] * 3)
-    torch.testing.assert_close(policy[len(steps) :], expected)
-
-
-@each([gail_sac])
-def test_endings_are_blurred_as_widely_as_the_experts_are_scattered(script, monkeypatch):
-    seen = []
-    monkeypatch.setattr(script, "update_discriminator", lambda *given: seen.append(given[2]) or {})
-    train(script, **FORK, demos=demonstrate(4))
-    expert = torch.tensor([[-2.0, 5, 10], [2, 5, 10], [7, 7, 0]]).repeat(2000, 1)
-    policy = torch.tensor([[1.0, 1, 10], [3, 3, 0]]).repeat(3000, 1)
-    for rows, blurred in zip((expert, policy), seen[0].blur(expert, policy)):
-        absorbed = rows[:, -1] == 10
-        assert (blurred - rows)[absorbed].std(0).tolist() == pytest.approx([2, 0, 0], rel=0.05)
-        assert blurred[~absorbed].equal(rows[~absorbed])
+    agent, _ = train(script, **FORK, demos=demonstrate(terminated, cut), total_timesteps=0)
+    last = torch.tensor([[-4, 0.5, 0]])
+    assert script.absorbing_states(agent.discriminator, last, script.Args(reward=reward)).tolist() == [[state, 0, 10]]
 
 
 @pytest.mark.slow
@@ -113,15 +72,15 @@ def test_the_experts_last_step_is_worth_more_than_one_that_ends_elsewhere(script
     seen, rewards = [], script.imitation_rewards
     monkeypatch.setattr(script, "imitation_rewards", lambda *given: seen.append(given) or rewards(*given))
     settings = {"total_timesteps": 320, "disc_steps": 8, "disc_learning_rate": 1e-2, "learning_rate": 1e-9}
-    settings |= {"absorbing_rows": 1, "gradient_penalty": 0.1} | ({} if script is gail_sac else {"gamma": 0.98})
+    settings |= {"gradient_penalty": 0.1, "gamma": 0.98}
     agent, _ = train(script, **FORK, **settings, demos=demonstrate(20), reward=reward)
-    disc, *absorbing, _, _, args = seen[-1]
+    disc, _, _, args = seen[-1]
     obs, actions = torch.tensor([[0.0], [0], [1], [-1]]), torch.zeros(4, 1)
     if script is gail_lstm:
         _, state = agent.trunk(obs[:2], no_past(agent, 2))
         obs = script.with_memory(agent, obs, torch.cat([no_past(agent, 2), state]), args)
     rows = disc.encode(obs, actions)
-    good, bad = rewards(disc, *absorbing, rows[2:], torch.tensor([True, True]), args)
+    good, bad = rewards(disc, rows[2:], torch.tensor([True, True]), args)
     assert least < good - bad < most
 
 

@@ -110,19 +110,6 @@ def test_the_policy_and_the_discriminator_respond_to_every_part():
         assert all(part.any() for part in slope.split([1536, 1683, 288, 5], 1))
 
 
-def test_the_discriminator_learns_from_noisy_pixels_on_both_sides_and_from_the_rest_as_it_is(monkeypatch):
-    seen = []
-    loss = gail.discriminator_loss
-    monkeypatch.setattr(
-        gail.Discriminator, "encode", lambda disc, obs, _: torch.zeros(len(obs), len(disc.stats.var) + 1)
-    )
-    monkeypatch.setattr(gail, "discriminator_loss", lambda *given: seen.append(given[1:3]) or loss(*given))
-    train(gail, **ROBOT, reward="logit")
-    for rows in seen[0]:
-        assert rows[:, : 1536 + 1683 + 288].std(0).square().mean().item() == pytest.approx(1, abs=0.05)
-        assert not rows[:, 1536 + 1683 + 288 :].any()
-
-
 def test_large_steps_on_a_still_picture_do_not_saturate_the_tanh():
     """Every step pushes the output the same way, as a critic's first ones do."""
     network = ppo.make_network(((4, 42, 42), 0), 64, 1)
