@@ -18,6 +18,7 @@ HOPPER, CARTPOLE, PENDULUM = "--env-id Hopper-v4", "--env-id CartPole-v1", "--en
 CILO = "--env-id Hopper-v4 --demos @cilo_Hopper-v3"
 TEN = tuple(range(1, 11))
 THINNED = "--num-demos 4 --demo-subsample 20"
+AS_IN_THE_PAPER = "--bc-coef 0 --reward positive --gradient-penalty 0 --disc-steps 1 --total-timesteps 300000"
 PILLAR = f"{TASK}Pillar-v0 --demos @steer"
 DETOUR = f"{TASK}Detour-v0 --demos @detour"
 PUSH_T = f"{TASK}PushT-v0 --demos @pusht"
@@ -155,6 +156,7 @@ EXPERIMENTS = {
     "clone-pusht-lstm": Experiment(f"bc_lstm {PUSH_T}"),
     "clone-pusht-flow": Experiment(f"bc_flow {PUSH_T}"),
     "clone-tmaze": Experiment(f"bc_lstm {TASK}TMaze-v0 --demos @turn", "success"),
+    "clone-pilot": Experiment(f"bc_lstm {TASK}BlindLander-v0 --demos @pilot", episodes=20),
     "clone-blink": Experiment(f"bc_lstm {BLINK}", "success"),
     **clone_then_gail("reach", Experiment(f"bc {REACH} --num-demos 5", "success")),
     **clone_then_gail("reach50", Experiment(f"bc {REACH}", "success")),
@@ -173,6 +175,7 @@ EXPERIMENTS = {
     "gail-hopper-constant": imitating(f"{HOPPER} --bc-coef 0 --reward logit")._replace(
         diff=CONSTANT_REWARD, seeds=(1,)
     ),
+    "gail-paper": imitating(f"{HOPPER} {THINNED} {AS_IN_THE_PAPER}"),
     **with_cloning("gail-hopper-thinned", imitating(f"{HOPPER} {THINNED}")),
     **with_cloning("gail-walker2d-thinned", imitating(f"--env-id Walker2d-v4 {THINNED}")),
     **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}")),
@@ -196,7 +199,7 @@ EXPERIMENTS = {
     "handover-blink": going_on("ppo_lstm", "clone-blink", "success", 60_000),
     "handover-half": going_on("ppo_lstm", "clone-half", "return", 80_000),
     "handover-steady": going_on("ppo_lstm", "clone-steady", "return", 80_000),
-    # No setting was chosen on these two.
+    "handover-pilot": going_on("ppo_lstm", "clone-pilot", "return", 80_000),
     "handover-reacher": going_on("ppo", "clone-reacher", "return", 150_000),
     "handover-maze": going_on("ppo", "clone-maze", "success", 150_000),
     "alone-reacher": Experiment("ppo --env-id Reacher-v4 --total-timesteps 150000", episodes=20),
