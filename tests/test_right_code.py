@@ -24,8 +24,7 @@ def train_copy(copy, script, **settings):
 @each(SCRIPTS)
 def test_an_edit_that_was_undone_is_noticed(script):
     copy = edited(script, lambda text: other_activations(text).replace("nn.Mish", "nn.Tanh"))
-    planner = {"num_samples": 128, "num_elites": 16}  # the defaults; two models may rank a handful of plans alike
-    train_copy(copy, script, **toy("Spaces", actions="box"), **planner)
+    train_copy(copy, script, **toy("Spaces", actions="box"))
     undone = edited(script, lambda text: text)
     for flag in ("--evaluate", "--resume", "--init-from"):
         with refused(WRONG):
