@@ -91,6 +91,8 @@ def adapt(saved: Saved, parts: dict[str, Any], is_resumed: bool) -> dict[str, bo
             _widen_the_moments(parts["optimizer"], saved["state"]["optimizer"], parts["agent"].trunk.width)
     if "discriminator" in parts and not hasattr(parts["discriminator"], "expects"):
         _drop_the_bilinear_term(saved["state"])
+    if _has_another_kind_of_critic(parts["agent"], saved["state"]["agent"]):
+        _start_a_new_critic(saved["state"], parts["agent"])
     if not saved.get("has_old_cnns"):
         return {}
     for part in parts.values():
@@ -199,6 +201,22 @@ def _widened(old: torch.Tensor, new: torch.Tensor, width: int) -> torch.Tensor:
         return old
     zeros = old.new_zeros(len(old), new.shape[1] - old.shape[1])
     return torch.cat([old[:, :width], zeros, old[:, width:]], 1)
+
+
+# ---- Up to format 2, SAC's critics gave one number, in the units of the env's rewards
+
+
+def _has_another_kind_of_critic(agent: Any, weights: dict[str, Any]) -> bool:
+    """A copy of an old script has the old kind too."""
+    return "critic_target.0.weight" in weights and "critic.updates" in agent.state_dict()
+
+
+def _start_a_new_critic(state: dict[str, Any], agent: Any) -> None:
+    """The policy stays, and waits while the new critic learns from the run's buffer. α was in the old units too."""
+    of_the_critic = ("critic", "log_alpha")
+    policy = {key: weights for key, weights in state["agent"].items() if not key.startswith(of_the_critic)}
+    state["agent"] = agent.state_dict() | policy
+    del state["critic_optimizer"]
 
 
 # ---- From format 2

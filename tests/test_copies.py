@@ -20,7 +20,7 @@ BOUNDED = {"a2c", "trpo", "ppo", "trpo_lstm", "ppo_lstm"}  # their loss reads th
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
     **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic", "expert_data"], [RECURRENT]),
-    **dict.fromkeys(["Batch", "make_batch", "ppo_loss", "cloning_loss"], [RECURRENT, GAIL, CLONES]),
+    **dict.fromkeys(["Batch", "make_batch", "ppo_loss", "cloning_loss"], [RECURRENT, GAIL, CLONES, OFF_POLICY]),
     "Trunk": [CLONES],
     # Other kinds of policy.
     **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder"], [{"bc_flow"}]),  # its first weights are orthogonal
@@ -32,7 +32,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "relabel": [RECURRENT, OFF_POLICY],
     "Discriminator": [RECURRENT, OFF_POLICY],
     **dict.fromkeys(["descend", "main"], [{"tdmpc2"}]),  # it clips gradients, and has --paper
-    "set_learning_rates": [{"a2c"}, {"tdmpc2"}],
+    "set_learning_rates": [{"a2c"}, OFF_POLICY, {"tdmpc2"}],
     **dict.fromkeys(["Gaussian", "Categorical"], [TRUST_REGION, {"bc"}]),  # each method is compared too
 }
 

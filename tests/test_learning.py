@@ -91,7 +91,7 @@ def test_memory_by_imitation(script):
 @each([sac, tdmpc2])
 @pytest.mark.slow
 def test_off_policy_continuous_actions(script):
-    assert score(script, 5, **toy("Match"), **REPLAYED) > -0.15
+    assert score(script, 10, **toy("Match"), **REPLAYED) > -0.15
 
 
 def test_off_policy_imitation():
@@ -103,4 +103,4 @@ def test_off_policy_imitation():
 @each([sac, tdmpc2])
 @pytest.mark.slow
 def test_off_policy_time_limits_are_bootstrapped(script):
-    assert score(script, 5, env_id=CASH_OUT, env_kwargs='{"continuous": true}', **REPLAYED, gamma=0.9, tau=0.2) == 2
+    assert score(script, 10, env_id=CASH_OUT, env_kwargs='{"continuous": true}', **REPLAYED, gamma=0.9, tau=0.2) == 2

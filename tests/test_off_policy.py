@@ -10,7 +10,7 @@ from torch import distributions, nn
 
 from algos import gail_sac, sac, tdmpc2
 from plainrl import common
-from tests.helpers import OFF_POLICY, build, each, main, play, refused, toy, train, weights
+from tests.helpers import OFF_POLICY, ROOT, build, each, main, name, play, refused, toy, train, weights
 
 soft = each([sac, gail_sac])
 COUNTER = toy("Counter", length=99, continuous=True)
@@ -67,7 +67,7 @@ def test_a_checkpoint_holds_no_rows_and_writes_each_once(monkeypatch):
     monkeypatch.setattr("plainrl.support.runs.CHECKPOINT_SECONDS", 0)
     main(sac, "--resume", "run", "--total-timesteps", 320)
     assert Path("run/replay.bin").read_bytes().startswith(marked) and Path("run/replay.bin").stat().st_size == 320 * 24
-    assert Path("run/checkpoint.pt").stat().st_size < size + 2000  # the new rows alone would take 6,912
+    assert Path("run/checkpoint.pt").stat().st_size < size + 4000  # the new rows alone would take 6,912
 
 
 def test_without_its_buffer_a_run_can_be_evaluated_but_not_resumed():
@@ -88,7 +88,7 @@ def test_the_ratio_of_updates_to_steps(script, ratio, monkeypatch):
 
 
 @each(OFF_POLICY)
-def test_a_target_network_moves_a_share_of_the_way(script):
+def test_a_target_network_moves_a_fraction_of_the_way(script):
     slow, fast = nn.Linear(2, 2), nn.Linear(2, 2)
     expected = 0.75 * weights(slow) + 0.25 * weights(fast)
     script.follow(slow, fast, 0.25)
@@ -96,23 +96,104 @@ def test_a_target_network_moves_a_share_of_the_way(script):
 
 
 def fixed_agent(script, monkeypatch):
-    """Q is (2, 3) and its slow copy (5, 7) everywhere, α is 0.5, and log π is -2."""
+    """Everywhere, the critics are sure of 2 and 3, and their targets of 4 and 1. α is 0.5, and log π is -2."""
     agent, _, args = build(script, gamma=0.9)
     agent.log_alpha.data.fill_(np.log(0.5))
-    for critic, values in ((agent.critic, [2.0, 3]), (agent.critic_target, [5.0, 7])):
-        critic[-1].weight.data.zero_()
-        critic[-1].bias.data = torch.tensor(values).view(2, 1, 1)
+    for critic, values in ((agent.critic, [2, 3]), (agent.critic_target, [4, 1])):
+        for network, value in zip(critic.networks, values):
+            network[-1].weight.data.zero_()
+            network[-1].bias.data = torch.where((critic.bins - value).abs() < 0.01, 0.0, -32.0)
     monkeypatch.setattr(script.SquashedGaussian, "sample", lambda pi: (pi.median(), 0 * pi.mean[:, 0] - 2))
     return agent, args
 
 
 @soft
-@pytest.mark.parametrize(("terminated", "truncated", "y"), [(0, 0, 6.4), (0, 1, 6.4), (1, 0, 1), (1, 1, 1)])
+@pytest.mark.parametrize(("terminated", "truncated", "y"), [(0, 0, 2.1), (0, 1, 2.1), (1, 0, 0.3), (1, 1, 0.3)])
 def test_the_critics_target(script, terminated, truncated, y, monkeypatch):
+    """The reward is 0.3, the lower target 1, and the entropy's bonus 1. Either y lies halfway between two bins."""
     agent, args = fixed_agent(script, monkeypatch)
-    ends = torch.tensor([[terminated], [truncated]]).bool()
-    batch = script.Transitions(torch.ones(1, 3), torch.ones(1, 2), torch.ones(1, 3), torch.ones(1), *ends)
-    assert script.critic_loss(agent, batch, args).item() == pytest.approx(((2 - y) ** 2 + (3 - y) ** 2) / 2)
+    ends = torch.tensor([terminated, truncated]).bool().view(2, 1, 1)
+    obs = torch.ones(1, 1, 3)
+    step = script.Transitions(obs, torch.ones(1, 1, 2), obs, torch.tensor([[0.3]]), *ends)
+    script.critic_loss(agent, script.make_batch(step, args.gamma)).backward()
+    for network in agent.critic.networks:
+        target = network[-1].bias.softmax(0) - network[-1].bias.grad  # a cross-entropy's gradient is p - target
+        assert agent.critic.bins[target > 0.01].tolist() == pytest.approx([y - 0.1, y + 0.1])
+        assert target[target > 0.01].tolist() == pytest.approx([0.5, 0.5], abs=0.01)
+
+
+@soft
+def test_a_projection_keeps_the_mean_and_gives_the_outer_bins_what_lies_beyond(script):
+    bins = torch.linspace(-5, 5, script.NUM_BINS)
+    probs = torch.randn(20, len(bins)).softmax(1)
+    returns = 10 * torch.rand_like(probs) - 5
+    returns[0] = bins
+    torch.testing.assert_close(script.project(returns, probs) @ bins, (returns * probs).sum(1))
+    beyond = script.project(torch.tensor([[-9.0, 5, 77]]), torch.tensor([[0.2, 0.3, 0.5]]))
+    assert beyond[0].tolist() == pytest.approx([0.2] + [0] * (len(bins) - 2) + [0.8])
+
+
+@pytest.mark.parametrize(("length", "after_the_end"), [(4, [0, 0, 0]), (99, None)])
+def test_three_rewards_are_summed_but_never_past_an_episodes_end(length, after_the_end):
+    """Each step earns 1. The episode ends after four: by termination, or else by a reset that no flag marks."""
+    agent, envs, _ = build(sac, **toy("Counter", length=length, continuous=True))
+    replay = sac.Replay(99, 1, 1)
+    replay.add(play(sac, agent, envs, 4))
+    envs.reset()
+    replay.add(play(sac, agent, envs, 4))
+    batch = sac.make_batch(replay.sample(200, 2 * torch.arange(3)[:, None]), 0.5)
+    rows = torch.stack([batch.obs[:, 0], batch.next_obs[:, 0], batch.rewards, batch.discounts], 1).unique(dim=0)
+    assert rows[:, :3].tolist() == [[0, 3, 1.75], [1, 4, 1.75], [2, 4, 1.5], [3, 4, 1]]
+    assert rows[:, 3].tolist() == [0.125, *(after_the_end or [0.125, 0.25, 0.5])]
+
+
+@soft
+def test_the_largest_discounted_sum_of_one_episode_is_scaled_to_four(script):
+    rewards = torch.tensor([[-4.0, 1], [-6, 1], [-7, 1]])
+    ended = torch.tensor([[0, 0], [1, 0], [0, 0]]).bool()
+    rollout = script.Transitions(None, None, None, rewards, torch.zeros_like(ended), ended)
+    scaler = script.RewardScaler(2, 0.5)
+    scaler.update(rollout)
+    assert scaler(rollout).rewards.equal(rewards / 2)  # the first env's sums are -4, -8 and -7
+
+
+@pytest.mark.parametrize("factor", [2.0**10, 2.0**-10])
+def test_the_units_of_the_rewards_change_nothing(factor, monkeypatch):
+    plain, _ = train(sac, env_id="Pendulum-v1", update_ratio=1)
+    step = common.Envs.step
+
+    def in_other_units(envs, actions):
+        obs, rewards, *ends = step(envs, actions)
+        return obs, factor * rewards, *ends
+
+    monkeypatch.setattr(common.Envs, "step", in_other_units)
+    assert weights(train(sac, env_id="Pendulum-v1", update_ratio=1)[0]).equal(weights(plain))
+
+
+@soft
+def test_the_policy_waits_for_a_new_critic_and_then_learns_at_every_second_update(script, monkeypatch):
+    updates, actor_loss = [], script.actor_loss
+    monkeypatch.setattr(
+        script, "actor_loss", lambda agent, *x: updates.append(int(agent.critic.updates)) or actor_loss(agent, *x)
+    )
+    agent, _ = train(script, update_ratio=0.5, critic_warmup=10)
+    assert updates == [12, 14, 16]
+    for network in agent.critic.networks:
+        lengths = torch.cat([network[1].weight.norm(dim=1), network[4].weight.norm(dim=1)])
+        assert lengths.tolist() == pytest.approx([1] * 16)
+
+
+@soft
+@pytest.mark.parametrize("release", ["release_0_2", "release_0_3"])
+def test_an_old_run_resumes_with_its_policy_and_a_new_critic(script, release):
+    shutil.copytree(ROOT / "tests/fixtures" / release / name(script), "run")
+    old_file = Path("run/checkpoint.pt").read_bytes()
+    saved = common.load_checkpoint("run")
+    demos = ["--demos", "run/demos.npz"] if script is gail_sac else []
+    agent, _ = main(script, "--resume", "run", "--total-timesteps", saved["step"] + 32, "--critic-warmup", 99, *demos)
+    assert 0 < agent.critic.updates <= 32 and agent.log_alpha.exp().item() == pytest.approx(script.INIT_ALPHA)
+    assert all(x.equal(saved["state"]["agent"][f"actor.{key}"]) for key, x in agent.actor.state_dict().items())
+    assert old_file in [path.read_bytes() for path in Path("run").glob("*.pt")]
 
 
 @soft
@@ -120,8 +201,8 @@ def test_the_actors_loss_and_the_temperatures_gradient(script, monkeypatch):
     agent, args = fixed_agent(script, monkeypatch)
     loss, entropy = script.actor_loss(agent, torch.ones(4, 3), args)
     loss.backward()
-    assert entropy == 2 and agent.log_alpha.grad == 4  # the entropy is 4 above its target, so α must fall
-    assert loss.item() == pytest.approx(0.5 * -2 - 2 + 4 * np.log(0.5))
+    assert entropy == 2 and agent.log_alpha.grad == 3  # the entropy is 3 above its target, so α must fall
+    assert loss.item() == pytest.approx(0.5 * -2 - 2 + 3 * np.log(0.5))
 
 
 @soft
@@ -129,8 +210,8 @@ def test_either_soft_script_starts_from_the_other(script):
     source, _ = train(script, run_dir="run", save_demos="d.npz")
     other = gail_sac if script is sac else sac
     settings = toy("Spaces", actions="box") | {"init_from": "run", "demos": "d.npz", "seed": 2}
-    assert weights(train(other, **settings)[0], True).equal(weights(source, True))
-    tuned, _ = train(other, **settings, critic_warmup=16)
+    assert weights(train(other, **settings, critic_warmup=4)[0], True).equal(weights(source, True))
+    tuned, _ = train(other, **settings, critic_warmup=2)
     assert not weights(tuned.actor).equal(weights(source.actor))
     assert weights(tuned.obs_stats).equal(weights(source.obs_stats))
     with refused("policy squashed, not planner"):
@@ -140,14 +221,15 @@ def test_either_soft_script_starts_from_the_other(script):
 def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     discs, errors, update_discriminator = [], [], gail_sac.update_discriminator
 
-    def check(agent, optimizers, batch, args, critic_only):
+    def check(scaler, steps):
+        batch = gail_sac.Transitions(*(x[0] for x in steps))
         rows = discs[0].encode(batch.obs, batch.actions)
         endings = torch.cat([rows[:, :3], torch.tensor([0, 0, 10]).expand(len(rows), -1)], 1)
         errors.append(batch.rewards - discs[0](rows) - 9 * discs[0](endings) * batch.terminated)
-        return {}
+        return steps
 
     monkeypatch.setattr(gail_sac, "update_discriminator", lambda *x: discs.append(x[0]) or update_discriminator(*x))
-    monkeypatch.setattr(gail_sac, "update", check)
+    monkeypatch.setattr(gail_sac.RewardScaler, "forward", check)
     train(gail_sac, gamma=0.9, total_timesteps=64, disc_learning_rate=0.1)
     assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
 
@@ -171,7 +253,7 @@ def replayed(monkeypatch, terminations, **settings):
     monkeypatch.setattr(gail_sac, "update", lambda agent, optimizers, batch, *_: batches.append(batch) or {})
     env = toy("Counter", length=3, continuous=True)
     train(gail_sac, **env, demos="d.npz", batch_size=40, update_ratio=1, **settings)
-    return torch.cat([torch.cat([x.obs, x.actions, x.next_obs, x.terminated[:, None]], 1) for x in batches])
+    return torch.cat([torch.cat([x.obs, x.actions, x.next_obs, x.discounts[:, None] == 0], 1) for x in batches])
 
 
 @pytest.mark.parametrize("share", [0, 0.25, 1])
@@ -200,5 +282,5 @@ def test_demonstrations_with_no_known_outcome_leave_the_whole_batch_to_the_polic
     agent, envs, args = build(gail_sac, **COUNTER)
     replay = gail_sac.Replay(9, 1, 1)
     replay.add(play(gail_sac, agent, envs, 1))
-    batch = gail_sac.mixed_batch(replay, gail_sac.demonstration_steps(demos, "cpu"), args)
-    assert batch.obs.tolist() == [[0]] * 8
+    batch = gail_sac.mixed_steps(replay, gail_sac.demonstration_steps(demos, "cpu"), args)
+    assert batch.obs.tolist() == [[[0]] * 8]

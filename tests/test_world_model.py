@@ -83,28 +83,53 @@ def line_world(cliff):
     """A known model: z moves by the action, and a step earns -10 (a - 0.5)². Past the cliff the episode is over."""
     return SimpleNamespace(
         action_size=1,
-        dynamics=lambda pairs: pairs.sum(1, keepdim=True),
-        reward=lambda pairs: -10 * (pairs[:, 1] - 0.5).square(),
+        dynamics=lambda pairs: pairs.sum(-1, keepdim=True),
+        reward=lambda pairs: -10 * (pairs[..., 1] - 0.5).square(),
         end=lambda z: z - cliff,
         two_hot=SimpleNamespace(decode=lambda x: x),
-        two_values=lambda z, actions: torch.tensor([[6.0], [10]]).expand(2, len(z)),
+        two_values=lambda z, actions: torch.tensor([6.0, 10]).view(2, 1, 1).expand(2, *z.shape[:-1]),
         policy=lambda z: tdmpc2.SquashedGaussian(z * 0 - 1, z * 0 - 9),
     )
 
 
 def test_a_plan_is_worth_its_discounted_rewards_until_it_terminates():
-    plans = torch.tensor([[0.0, 1], [0.5, 1], [0, 1]])[..., None]
-    worth = tdmpc2.plan_worth(line_world(1.5), torch.zeros(1), plans, 0.5)
+    plans = torch.tensor([[0.0, 1], [0.5, 1], [0, 1]])[:, None, :, None]
+    (worth,) = tdmpc2.plan_worth(line_world(1.5), torch.zeros(1, 1), plans, 0.5)
     assert worth.tolist() == [-2.5 - 0.25 * 2.5 + 0.125 * 8, -2.5 - 0.5 * 2.5]
 
 
 def test_the_planner_finds_the_best_actions_and_starts_from_its_last_plan(monkeypatch):
-    args, z = tdmpc2.Args(plan_iterations=8), torch.zeros(1)
-    action, mean = tdmpc2.plan(line_world(9), z, torch.zeros(3, 1), args, False)
+    args, z = tdmpc2.Args(plan_iterations=8), torch.zeros(1, 1)
+    action, mean = tdmpc2.plan(line_world(9), z, torch.zeros(1, 3, 1), args, False)
     assert [action.item(), *mean.flatten().tolist()] == pytest.approx([0.5] * 4, abs=0.06)
     monkeypatch.setattr(torch, "randn", torch.zeros)  # every sample is now the starting mean
-    _, mean = tdmpc2.plan(line_world(9), z, torch.tensor([[0.1], [0.2], [0.3]]), tdmpc2.Args(plan_iterations=1), False)
+    last_mean = torch.tensor([[[0.1], [0.2], [0.3]]])
+    _, mean = tdmpc2.plan(line_world(9), z, last_mean, tdmpc2.Args(plan_iterations=1), False)
     assert mean.flatten().tolist() == pytest.approx([0.2, 0.3, 0])
+
+
+@pytest.mark.parametrize("sample", [False, True])
+def test_each_env_gets_the_plan_for_its_own_state(sample):
+    world = line_world(9)
+    world.reward = lambda pairs: -10 * pairs.sum(-1).square()  # for coming to 0 and staying there
+    starts = torch.tensor([[-0.7], [0.1], [0.6]])
+    actions, _ = tdmpc2.plan(world, starts, torch.zeros(3, 3, 1), tdmpc2.Args(plan_iterations=8), sample)
+    assert actions.flatten().tolist() == pytest.approx([0.7, -0.1, -0.6], abs=0.2)
+
+
+def test_the_priors_loss_is_a_weighted_mean_over_all_its_latents(monkeypatch):
+    agent, _, args = build(tdmpc2, horizon=2, ent_coef=0)
+    monkeypatch.setattr(agent, "two_values", lambda *_: torch.tensor([8.0, 4, 16]).view(1, 3, 1).expand(2, 3, 5))
+    step_weights = torch.tensor([[1.0], [0.5]]).expand(2, 5) / 2
+    assert tdmpc2.prior_loss(agent, torch.zeros(3, 5, 8), step_weights, args).item() == pytest.approx(-(8 + 2 + 4) / 3)
+
+
+def test_the_encoder_learns_more_slowly_than_the_rest():
+    agent, _, args = build(tdmpc2, learning_rate=1.0)
+    optimizers = tdmpc2.make_optimizers(agent)
+    tdmpc2.set_learning_rates(optimizers, args.total_timesteps // 2, args)
+    rates = {p: group["lr"] for x in optimizers.values() for group in x.param_groups for p in group["params"]}
+    assert [rates[net[0].weight] for net in (agent.encoder, agent.dynamics, agent.actor)] == [0.15, 0.5, 0.5]
 
 
 def test_a_plan_is_forgotten_when_its_episode_ends():
@@ -128,4 +153,4 @@ def test_the_papers_model_has_five_million_weights_and_flags_override_it(monkeyp
     tdmpc2.main()
     learned = sum(p.numel() for p in tdmpc2.Agent(24, 6, given[0]).parameters() if p.requires_grad)
     assert round(learned / 1e6) == 5 and given[0].batch_size == 7
-    assert (given[0].update_ratio, given[0].tau) == (1, 0.01)  # the paper's, and not Pendulum's preset
+    assert (given[0].update_ratio, given[0].tau) == (1, 0.01)  # the paper's, and not the defaults

@@ -228,10 +228,40 @@ RECURRENT_IMITATION = Family(
     unseen=IMITATION.unseen,
 )
 
+
+def control(name: str, task: str, thousands: int, high: float) -> Task:
+    """A task of dm_control, on which a random policy earns next to nothing."""
+    return Task(name, "control", f"{OURS}{task}-v0", steps(thousands), 0, high, episodes=5)
+
+
+OFF_POLICY = Family(
+    scripts=("sac", "tdmpc2"),
+    tasks=(
+        Task("pendulum", "small", "Pendulum-v1", steps(8), -1200, -150, episodes=20),
+        Task("reacher", "small precise", "Reacher-v4", steps(12), -43, -4),
+        Task("inventory", "small generous-bounds", f"{OURS}Inventory-v0", steps(15), -4350, -700),
+        reaching("reach", "small precise", "Reach", steps(10)),
+        reaching("maze", "sparse", "PointMaze", steps(20)),
+        Task("hopper", "locomotion ends", "Hopper-v4", steps(50), 18, 2500, episodes=10),
+        Task("cheetah", "locomotion", "HalfCheetah-v4", steps(40), -280, 5000, episodes=3),
+        Task("biped", "locomotion ends", "BipedalWalker-v3", steps(50), -100, 260, episodes=10),
+        control("swingup", "cartpole-swingup", 30, 850),
+        control("walk", "walker-walk", 40, 950),
+        control("run", "cheetah-run", 50, 400),
+    ),
+    unseen=(
+        Task("thrusters", "ends", "LunarLanderContinuous-v3", steps(40), -200, 220, episodes=20),
+        Task("pusher", "precise", "Pusher-v5", steps(30), -149, -29),
+        Task("double-pendulum", "ends", "InvertedDoublePendulum-v4", steps(20), 59, 9300, episodes=20),
+        control("touch", "reacher-easy", 40, 950),
+    ),
+)
+
 FAMILIES = {
     "on-policy": ON_POLICY,
     "imitation": IMITATION,
     "cloning": CLONING,
     "memory": MEMORY,
     "recurrent imitation": RECURRENT_IMITATION,
+    "off-policy": OFF_POLICY,
 }
