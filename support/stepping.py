@@ -17,7 +17,6 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
@@ -25,6 +24,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.vector.utils import CloudpickleWrapper
 
+from . import cores, helpers
 from .errors import InputError, require
 from .flags import RunArgs
 from .seeds import env_seeds
@@ -42,48 +42,13 @@ def _step_in_turn(copies: list[Edge], actions: np.ndarray) -> list:
     return [env.step(action) for env, action in zip(copies, actions)]
 
 
-def _safe_in_a_thread(env: Any) -> bool:
-    """Whether this is one of Gymnasium's own MuJoCo envs. Other code may share a generator or a canvas among copies."""
-    module = type(env).__module__
-    if module == "gymnasium.wrappers.common":
-        return _safe_in_a_thread(env.env)
-    return module.startswith("gymnasium.envs.mujoco.") and env.render_mode is None
-
-
-class _TwoThreads:
-    """MuJoCo frees the GIL while it simulates, so a second thread can step half of the envs, with the same results.
-
-    That loses time on a busy machine, or with a very quick simulator, so both ways are timed and the quicker is taken.
-    """
-
-    def __init__(self, copies: list[Edge], helper: ThreadPoolExecutor) -> None:
-        self.copies = copies
-        self.helper = helper
-        self.seconds = {1: 0.0, 2: 0.0}  # that a step has lately taken, by the number of threads
-        self.calls = 0
-
-    def __call__(self, actions: np.ndarray) -> list:
-        self.calls += 1
-        quicker, slower = (1, 2) if self.seconds[1] <= self.seconds[2] else (2, 1)
-        threads = slower if self.calls % 50 == 0 else quicker  # the machine's load may have changed
-        start = time.perf_counter()
-        results = _step_in_turn(self.copies, actions) if threads == 1 else self._step_in_halves(actions)
-        seconds = time.perf_counter() - start
-        self.seconds[threads] += 0.1 * (seconds - self.seconds[threads])  # a moving average
-        return results
-
-    def _step_in_halves(self, actions: np.ndarray) -> list:
-        middle = (len(actions) + 1) // 2
-        second_half = self.helper.submit(_step_in_turn, self.copies[middle:], actions[middle:])
-        return _step_in_turn(self.copies[:middle], actions[:middle]) + second_half.result()
-
-
 def in_this_process(copies: list[Edge], opened: contextlib.ExitStack) -> Stepping:
-    """One after another, or with a second thread where that is safe. `opened` ends the thread."""
-    if len(copies) > 1 and _safe_in_a_thread(copies[0].env):
-        helper = opened.enter_context(ThreadPoolExecutor(1))
-        return copies, _TwoThreads(copies, helper)
-    return copies, partial(_step_in_turn, copies)
+    """One after another, or with helpers on the other cores where that changes no result. `opened` ends those."""
+    count = helpers.count_groups(copies)
+    if count == 1:
+        return copies, partial(_step_in_turn, copies)
+    groups = helpers.Groups(copies, count, opened)
+    return groups.members, groups.step
 
 
 # ---- A process for each env
@@ -186,6 +151,7 @@ class _Pool:
         self.env_id = args.env_id
         self.limit = env.spec.max_episode_steps or math.inf  # kept here: EnvPool's would hide a last-step termination
         self.kwargs = json.loads(args.env_kwargs) | {"num_envs": count, "max_episode_steps": 2**31 - 1}
+        self.kwargs.setdefault("num_threads", min(count, cores.available()))
         self.lengths = np.zeros(count)
         self.make(0)
         require(self.shape == env.obs_shape, f"EnvPool's {self.env_id} gives no such vectors.")

@@ -1,10 +1,9 @@
 """Other people's envs: finding, stepping, seeding, evaluating and filming them."""
 
 import json
+import os
 import sys
-import threading
 from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import imageio.v3 as iio
@@ -12,7 +11,8 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.envs.mujoco.hopper_v5 import HopperEnv
-from plainrl.support import stepping
+from plainrl.support import cores
+from plainrl.support.study import jobs
 
 from algos import ppo
 from plainrl import common
@@ -143,46 +143,58 @@ def test_mujoco_is_filmed_without_a_screen_and_stays_in_view(monkeypatch):
     assert (red > blue + 40).sum() > 10  # only the hopper is brown
 
 
-def threads_that_step(monkeypatch, seconds, steps, **settings):
-    """How many threads each step used, and all that the steps gave. With n threads, one takes seconds(step, n)."""
-    used, clock, step = [set()], [0.0], common.Edge.step
-
-    def spy(env, action):
-        used[-1].add(threading.get_ident())
-        return step(env, action)
-
-    def perf_counter():
-        return clock[0] + (seconds(len(used), len(used[-1])) if used[-1] else 0)
-
-    with monkeypatch.context() as patch, common.Envs(common.RunArgs(**settings), 3) as envs:
-        patch.setattr(common.Edge, "step", spy)
-        patch.setattr(stepping, "time", SimpleNamespace(perf_counter=perf_counter))
-        results = []
-        for actions in np.random.default_rng(0).uniform(-1, 1, (steps, 3, *envs.actions.shape)):
-            used.append(set())
-            results.append(np.column_stack([*envs.step(actions), envs.obs]))
-    return [len(threads) for threads in used[1:]], np.array(results)
+def stepped_on(count_of_cores, monkeypatch, steps=60, **settings):
+    """How many helpers 13 envs get on this many cores, and all that their steps gave."""
+    forks, fork = [], os.fork
+    with monkeypatch.context() as patch:
+        patch.setattr(cores, "available", lambda: count_of_cores)
+        patch.setattr(os, "fork", lambda: forks.append(fork()) or forks[-1])
+        with common.Envs(common.RunArgs(**settings), 13) as envs:
+            results = []
+            for actions in np.random.default_rng(0).uniform(-1, 1, (steps, 13, *envs.actions.shape)):
+                results.append([np.column_stack([*envs.step(actions), envs.obs]).tolist(), envs.step_infos, envs.infos])
+    assert not any(Path(f"/proc/{pid}").exists() for pid in forks)
+    return len(forks), results
 
 
-def test_a_second_thread_steps_mujoco_while_that_is_quicker_and_changes_nothing(monkeypatch):
-    def busy_for_a_while(step, threads):
-        return 1 if threads == 1 else 2 if 100 < step < 200 else 0.5
+linux = pytest.mark.skipif(sys.platform != "linux", reason="only Linux has helpers")
 
-    before = threading.active_count()
-    used, results = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
-    assert np.mean(used[40:100]) > 1.9 and np.mean(used[140:200]) < 1.1 and np.mean(used[340:]) > 1.9
-    assert threading.active_count() == before
-    monkeypatch.setattr(stepping, "_safe_in_a_thread", lambda env: False)
-    used, expected = threads_that_step(monkeypatch, busy_for_a_while, 400, env_id="Hopper-v4")
-    assert set(used) == {1} and np.array_equal(results, expected) and results[:, :, 12].any()  # some hoppers fell
+
+@linux
+@pytest.mark.parametrize("env_id", ["Hopper-v4", "Reacher-v5"])
+def test_helpers_step_mujoco_on_the_other_cores_and_change_nothing(env_id, monkeypatch):
+    helpers, results = zip(*(stepped_on(count, monkeypatch, env_id=env_id) for count in (1, 2, 64)))
+    assert helpers == (0, 1, 2) and results[0] == results[1] == results[2]
+    assert any(step_infos[-1] != infos[-1] for _, step_infos, infos in results[0])  # the last env was reset
 
 
 @pytest.mark.parametrize("kind", ["wrapped", "subclassed", "not MuJoCo"])
-def test_other_code_is_never_run_in_a_second_thread(kind, monkeypatch):
+def test_other_code_is_never_run_in_a_helper(kind, monkeypatch):
     makers = {
         "wrapped": lambda: gym.wrappers.TransformReward(HopperEnv(), lambda reward: reward + np.random.rand()),
         "subclassed": type("Mine", (HopperEnv,), {"__module__": __name__}),
         "not MuJoCo": "gymnasium.envs.classic_control:PendulumEnv",
     }
     monkeypatch.setitem(gym.registry, "Mine-v0", gym.envs.registration.EnvSpec("Mine-v0", makers[kind]))
-    assert set(threads_that_step(monkeypatch, lambda _, threads: 1 / threads, 60, env_id="Mine-v0")[0]) == {1}
+    assert stepped_on(2, monkeypatch, steps=1, env_id="Mine-v0")[0] == 0
+
+
+@linux
+def test_a_helpers_error_reaches_the_trainer_and_its_helpers_end_with_it(monkeypatch):
+    monkeypatch.setattr(cores, "available", lambda: 2)
+    envs = common.Envs(common.RunArgs("Hopper-v4"), 8)
+    with pytest.raises(gym.error.Error, match="Seed must be"):
+        envs.copies[-1].reset(seed=-1)
+    helper = envs.copies[-1].helper
+    helper.pipe.close()  # as when the trainer is killed
+    assert os.waitpid(helper.pid, 0) == (helper.pid, 0)
+
+
+@linux
+@pytest.mark.parametrize(("limit", "workers", "each"), [(None, 1, 8), (None, 3, 2), (None, 9, 1), ("4", 2, 2)])
+def test_a_sweeps_runs_share_the_cores(limit, workers, each, monkeypatch):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    monkeypatch.setenv("OMP_NUM_THREADS", limit or "")
+    seen = []
+    jobs.run_all({"job": cores.available}, lambda _, count: seen.append(count), workers, None)
+    assert seen == [each] and cores.available() == int(limit or 8)

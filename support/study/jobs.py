@@ -12,6 +12,7 @@ from typing import Any
 
 from tqdm import tqdm
 
+from .. import cores
 from ..errors import InputError, require
 from ..signals import exit_on_sigterm
 from . import processes
@@ -49,8 +50,13 @@ def run_here(runs: Runs, snapshot: Snapshot, workers: int) -> int:
         copy.link_the_rest(snapshot.data)
         jobs = {}
         for folder, words in runs.items():
-            jobs[str(folder)] = partial(finish_run, copy.command(words), folder, env=copy.environment())
+            jobs[str(folder)] = partial(_finish_in_copy, copy, words, folder)
         return run_all(jobs, lambda name, value: None, workers, scheduler=None)
+
+
+def _finish_in_copy(copy: Copy, words: Words, folder: Path) -> None:
+    """The environment is read as the job starts, when it holds the run's part of the cores."""
+    finish_run(copy.command(words), folder, env=copy.environment())
 
 
 def finish_run(words: Words, folder: Path, **options: Any) -> None:
@@ -77,7 +83,8 @@ def _threads(workers: int) -> Iterator[Executor]:
     require(workers >= 1, f"--workers is {workers}; it must be 1 or more.")
     pool = ThreadPoolExecutor(workers)
     try:
-        yield pool
+        with cores.shared_among(workers):
+            yield pool
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
         _stopping.set()
