@@ -112,14 +112,14 @@ def on_humanoid(script: str, flags: str = "") -> Experiment:
 
 
 def with_prior(name: str, env: str, seeds: tuple[int, ...]) -> dict[str, Experiment]:
-    planner = Experiment(f"tdmpc2 {env}", episodes=100 if env == PENDULUM else 50, seeds=seeds)
+    planner = Experiment(f"tdmpc2 {env}", episodes=100 if env == PENDULUM else 10, seeds=seeds)
     prior = planner._replace(command=f"{planner.command} --evaluate %{name} --no-plan")
     return {name: planner, f"{name}-prior": prior}
 
 
 def beside_sac(task: str, env: str) -> dict[str, Experiment]:
-    """The planner, its prior, and SAC with as many steps, of which as many are random."""
-    sac = Experiment(f"sac {env} --total-timesteps 50000 --learning-starts 2000", episodes=50, seeds=(1, 2))
+    """The planner, its prior, and SAC with as many steps."""
+    sac = Experiment(f"sac {env} --total-timesteps 50000", episodes=10, seeds=(1, 2))
     return with_prior(f"tdmpc2-{task}", env, sac.seeds) | {f"sac-{task}": sac}
 
 
@@ -215,8 +215,15 @@ EXPERIMENTS = {
     "gail_lstm-blink": Experiment(f"gail_lstm {BLINK}", "success"),
     **with_control("bc_lstm-recall", f"bc_lstm {TASK}Recall-v0 --demos @recall"),
     "sac-pendulum": Experiment(f"sac {PENDULUM}"),
-    "sac-hopper": Experiment(f"sac {HOPPER}", episodes=50),
-    "sac-halfcheetah": Experiment("sac --env-id HalfCheetah-v4", episodes=50),
+    **{f"sac-{env.lower()}": Experiment(f"sac --env-id {env}-v4", episodes=50) for env in MUJOCO[:3]},
+    **{
+        f"sac-{env.lower()}-sb3": Experiment(f"benchmarks.sb3_sac --env-id {env}-v4", episodes=50, seeds=(1,))
+        for env in MUJOCO[:3]
+    },
+    **{
+        f"dog-{script}": Experiment(f"{script} {TASK}dog-run-v0", episodes=10, seeds=(1,))
+        for script in ("sac", "ppo", "tdmpc2")
+    },
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
     "gail_sac-humanoid": on_humanoid("gail_sac"),

@@ -12,7 +12,7 @@ import numpy as np
 import tyro
 from plainrl.support.study.intervals import interquartile_mean, interval_of_interquartile_mean
 
-from benchmarks import curves, scripted
+from benchmarks import curves, scripted, staleness
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.scoreboard.tables import departures, family, trials
 from benchmarks.sooner import CONTESTS
@@ -22,7 +22,7 @@ from plainrl import common
 from tools.plot import draw
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BEFORE_THE_FADE = 0.9  # the scripts that made the committed results faded σ after this fraction of a run
+STALE = "†"  # marks a figure whose script has changed since it was measured
 LABELS = {  # of a curve, by its experiment's suffix
     "control": "no memory",
     "thinned": "every 20th step",
@@ -74,21 +74,29 @@ def by_seed(name: str) -> list[float]:
     return [score(EXPERIMENTS[name], result) for result in load(name)]
 
 
+def mark(name: str) -> str:
+    """STALE if any of the experiment's results is, or any of the experiment that it starts from."""
+    experiment = EXPERIMENTS[name]
+    starts = re.findall(r"%([\w-]+)", experiment.command)
+    is_stale = any(staleness.is_stale(experiment, result) for result in load(name))
+    return STALE if is_stale or any(map(mark, starts)) else ""
+
+
 def mean(name: str) -> str:
-    return number(float(np.mean(by_seed(name)))) if load(name) else "not measured"
+    return number(float(np.mean(by_seed(name)))) + mark(name) if load(name) else "not measured"
 
 
 def sampled_by_seed(name: str) -> list[float]:
-    """Each run's last training return before its σ fades, since other libraries' sampled actions keep their noise."""
+    """Each run's mean training return at nine tenths of its steps."""
     returns = []
     for result in load(name):
-        noisy = [score for step, score in result["curve"] if step <= BEFORE_THE_FADE * result["steps"]]
-        returns.append(noisy[-1])
+        so_far = [score for step, score in result["curve"] if step <= 0.9 * result["steps"]]
+        returns.append(so_far[-1])
     return returns
 
 
 def sampled(name: str) -> str:
-    return number(float(np.mean(sampled_by_seed(name))))
+    return number(float(np.mean(sampled_by_seed(name)))) + mark(name)
 
 
 def listed(figures: list[float]) -> str:
@@ -97,7 +105,7 @@ def listed(figures: list[float]) -> str:
 
 
 def summary(name: str) -> str:
-    return listed(by_seed(name))
+    return listed(by_seed(name)) + mark(name)
 
 
 def scores(*scripts: str) -> str:
@@ -121,6 +129,17 @@ def scores(*scripts: str) -> str:
     return table(header, rows) + (f"\n\nNot measured: {missing}." if missing else "")
 
 
+def costs(*names: str) -> str:
+    """What each experiment's runs cost, on one core."""
+    rows = []
+    for name in names:
+        minutes = [result["seconds"] / 60 for result in load(name)]
+        if minutes:
+            cells = [f"{load(name)[0]['steps']:,}", summary(name), f"{np.mean(minutes):.1f}"]
+            rows.append([f"`{pasteable(EXPERIMENTS[name])}`", *cells])
+    return table("command, steps, return (by seed), minutes", rows)
+
+
 def travel() -> str:
     """Returns and distances on Humanoid-v4, where a policy that only stands earns most of the expert's return."""
     shipped = ROOT / "algos" / "demos" / "Humanoid-v4.npz"
@@ -131,6 +150,7 @@ def travel() -> str:
         if experiment.travels and load(name):
             label = (LABELS | BASELINES).get(name.split("-")[-1], f"`{name.split('-')[0]}.py`")
             rows.append([label, *(listed([x[key] for x in load(name)]) for key in ("return", "distance"))])
+            rows[-1][0] += mark(name)
     return table("policy, return (by seed), metres forward (by seed)", rows)
 
 
@@ -152,11 +172,11 @@ def published() -> str:
     for script, sources in PUBLISHED.items():
         measures = {
             "most likely actions; final policy": by_seed,
-            "sampled actions; training episodes just before σ fades, at 0.9M steps": sampled_by_seed,
+            "sampled actions; training episodes at 0.9M steps": sampled_by_seed,
         }
         for measure, ours in measures.items():
-            columns = [ours(f"{script}-{env.lower()}") for env in MUJOCO]
-            cells = [f"**{np.mean(x):,.0f}** ± {np.std(x):,.0f}" if x else "" for x in columns]
+            names = [f"{script}-{env.lower()}" for env in MUJOCO]
+            cells = [f"**{np.mean(ours(x)):,.0f}** ± {np.std(ours(x)):,.0f}{mark(x)}" if load(x) else "" for x in names]
             rows.append([script.upper(), "plainrl", measure, *cells])
         for source, measure, figures in sources:
             rows.append([script.upper(), source, measure, *("" if x is None else f"{x:,}" for x in figures)])
@@ -281,7 +301,7 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    tables = (scores, travel, experts, published, ratios, speed, sooner, handover, practice, resources)
+    tables = (scores, costs, travel, experts, published, ratios, speed, sooner, handover, practice, resources)
     scoreboard = (departures, trials, family)
     figures = (mean, sampled, headline, seconds, machines)
     makers: dict[str, Any] = {f.__name__: f for f in (*tables, *scoreboard, *figures)}

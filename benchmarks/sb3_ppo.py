@@ -72,11 +72,11 @@ class Peer:
         return torch.as_tensor(self.edge.from_env(actions[None])), state
 
 
-def train(args: Args) -> tuple[Peer, dict[str, Any]]:
+def train(args: Args, make_peer: Any = Peer) -> tuple[Any, dict[str, Any]]:
     torch.set_num_threads(args.torch_threads)
     start = time.perf_counter()
     with common.make_env(args) as edge:
-        peer = Peer(args, edge)
+        peer = make_peer(args, edge)
         peer.model.learn(args.total_timesteps)
         result: dict[str, Any] = {"steps": peer.model.num_timesteps, "seconds": time.perf_counter() - start}
         result |= common.evaluate(peer, edge, args)
@@ -89,8 +89,12 @@ def train(args: Args) -> tuple[Peer, dict[str, Any]]:
     return peer, result
 
 
-if __name__ == "__main__":
+def main(flags: type[Args], make_peer: Any) -> None:
     torch.distributions.Distribution.set_default_validate_args(False)  # the same scores, sooner
     with common.report_errors():
-        returns = train(common.parse(Args, {}))[1]["eval_returns"]
+        returns = train(common.parse(flags, {}), make_peer)[1]["eval_returns"]
         print(f"Return over {len(returns)} episodes: {sum(returns) / max(len(returns), 1):.1f}")
+
+
+if __name__ == "__main__":
+    main(Args, Peer)

@@ -1,4 +1,4 @@
-"""Run the experiments that have no result yet, and keep a small file for each in benchmarks/results.
+"""Run the experiments whose result is missing or stale, and keep a small file for each in benchmarks/results.
 
 python -m benchmarks.sweep --only hopper --workers 2
 """
@@ -22,7 +22,7 @@ import tyro
 from plainrl.support.study.jobs import finish_run, run_all
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from benchmarks import hopper_demos, scripted
+from benchmarks import hopper_demos, scripted, staleness
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, Experiment
 from benchmarks.patching import ROOT, patched_copy
 from plainrl import common, support
@@ -62,7 +62,8 @@ def resolve(word: str, seed: int) -> str:
     RUNS.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(RUNS / f"{name}.lock"):  # workers in other processes may share this clone
         if word[0] == "%":
-            finished = sorted(RUNS.glob(f"{name}__{seed}/*/result.json"), key=lambda path: path.stat().st_mtime)
+            results = RUNS.glob(f"{name}__{seed}/{fingerprint(EXPERIMENTS[name])}-*/result.json")  # of today's code
+            finished = sorted(results, key=lambda path: path.stat().st_mtime)
             return str(finished[-1].parent if finished else run(name, EXPERIMENTS[name], seed))
         path = RUNS / f"{name}.npz"  # other libraries' files must be put there by hand
         if not path.exists() and name in EXPERTS:
@@ -103,7 +104,7 @@ def measure(name: str, experiment: Experiment, seed: int) -> dict[str, Any]:
     """What a worker does. The record comes back as a value, not as a file."""
     recording = RUNS / f"{name}__{seed}.npz"
     flags = ["--save-demos", recording, "--overwrite"] if experiment.travels else []
-    record = provenance()
+    record = provenance() | {"identity": staleness.identity(experiment)}
     folder = run(name, experiment, seed, *flags)
     return record_of(folder, record | ({"distance": humanoid_distance(recording)} if experiment.travels else {}))
 
@@ -139,8 +140,13 @@ def random_return(env_id: str) -> float:
     return json.loads(path.read_text("utf-8"))["return"]
 
 
+def is_measured(job: str, experiment: Experiment) -> bool:
+    path = RESULTS / f"{job}.json"
+    return path.exists() and not staleness.is_stale(experiment, json.loads(path.read_text("utf-8")))
+
+
 def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None:
-    """Run what is not yet measured. To measure something again, delete its files in benchmarks/results.
+    """Run what has not been measured with today's script. To repeat any other run, delete its result's file.
 
     Args:
         only: run the jobs whose NAME__SEED holds this text, in which * matches anything
@@ -149,7 +155,7 @@ def main(only: str = "", workers: int = 1, scheduler: str | None = None) -> None
     """
     jobs = {f"{name}__{seed}": (name, x, seed) for name, x in EXPERIMENTS.items() for seed in x.seeds}
     common.require(chosen := fnmatch.filter(jobs, f"*{only}*"), f"No experiment's NAME__SEED holds {only}.")
-    due = [job for job in chosen if not (RESULTS / f"{job}.json").exists()]
+    due = [job for job in chosen if not is_measured(job, jobs[job][1])]
     failed = 0
     for later in (False, True):  # a run that starts from another comes after it
         batch = {job: partial(measure, *jobs[job]) for job in due if ("%" in jobs[job][1].command) == later}

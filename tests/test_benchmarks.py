@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -19,7 +20,7 @@ import pytest
 import torch
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
-from benchmarks import hopper_demos, patching, report, sb3_ppo, sooner, speed, stopwatch, sweep
+from benchmarks import hopper_demos, patching, report, sb3_ppo, sb3_sac, sooner, speed, staleness, stopwatch, sweep
 from benchmarks.experiments import EXPERIMENTS, Experiment
 from tests.helpers import ROOT, copy_of_the_project, each, tiny
 
@@ -41,11 +42,50 @@ def test_a_row_has_its_baseline_beside_it_and_a_partial_sweep_has_no_mean(monkey
         ("x__1", 60, "Not measured: `x`."),
         ("x__2", 110, "| **0.750** (0.500, 1.000) | **0.200** (0.100, 0.300) |"),
     ]:
-        Path(f"{job}.json").write_text(json.dumps({"return": score, "expert_return": 110, "steps": 1}))
+        result = {"return": score, "expert_return": 110, "steps": 1}
+        Path(f"{job}.json").write_text(json.dumps(result | {"identity": staleness.identity(report.EXPERIMENTS["x"])}))
         assert report.scores("x").endswith(end)
     assert report.fill("| <!-- headline x -->old<!-- end --> |").count("-->**0.750** normalised on X<!--") == 1
     stated = report.EXPERIMENTS["x"]._replace(expert_return=210)
     assert report.score(stated, {"return": 60, "expert_return": None}) == 0.25
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "mark"),
+    [
+        ("# γ, the discount", "# gamma", ""),
+        ("Proximal Policy", "The Proximal Policy", ""),
+        ("import math\n", "import math\n\n\n", ""),
+        ("common.Fraction = 0.99", "common.Fraction = 0.98", "†"),
+        ("            history.append(stats)", "        history.append(stats)", "†"),
+    ],
+)
+def test_a_figure_is_marked_once_its_script_changes_in_more_than_its_prose(old, new, mark, monkeypatch):
+    experiments = {"x": Experiment("ppo", seeds=(1,)), "y": Experiment("a2c --init-from %x", seeds=(1,))}
+    monkeypatch.setattr(report, "EXPERIMENTS", experiments)
+    monkeypatch.setattr(report, "RESULTS", Path())
+    for name, experiment in experiments.items():
+        Path(f"{name}__1.json").write_text(json.dumps({"return": 500, "identity": staleness.identity(experiment)}))
+    shutil.copytree(ROOT / "algos", "algos", ignore=shutil.ignore_patterns("demos"))
+    source = Path("algos/ppo.py").read_text("utf-8")
+    assert old in source
+    Path("algos/ppo.py").write_text(source.replace(old, new), "utf-8")
+    monkeypatch.setattr(staleness, "ROOT", Path())
+    assert report.mean("x") == report.mean("y") == f"500{mark}"
+    experiments["x"] = Experiment("ppo --gamma 0.5", seeds=(1,))
+    assert report.mean("x") == "500†"
+
+
+@pytest.mark.slow
+def test_the_peers_sac_is_scored_on_the_actions_that_it_would_take_itself():
+    pytest.importorskip("stable_baselines3")
+    peer, result = sb3_ppo.train(sb3_sac.Args("Pendulum-v1", total_timesteps=110, eval_episodes=1), sb3_sac.Peer)
+    env, total = gym.make("Pendulum-v1"), 0
+    obs, _ = env.reset(seed=int(np.random.SeedSequence([1, 1]).generate_state(1)[0]))
+    for _ in range(200):
+        obs, reward, *_ = env.step(peer.model.predict(obs, deterministic=True)[0])
+        total += reward
+    assert result["steps"] == 110 and result["eval_returns"] == [pytest.approx(total, rel=1e-5)]
 
 
 def test_each_rows_command_parses_and_the_page_says_where_its_inputs_come_from():
@@ -78,7 +118,7 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     assert report.seconds("ppo", "theirs") == ("over 7" if theirs[1] < 0 else "10")
 
 
-def test_the_sampled_return_is_read_before_the_noise_fades(monkeypatch):
+def test_the_sampled_return_is_read_at_nine_tenths_of_the_run(monkeypatch):
     result = {"steps": 1000, "curve": [[800, 1], [890, 2], [950, 3], [1000, 4]]}
     monkeypatch.setattr(report, "load", lambda name: [result])
     assert report.sampled_by_seed("ppo-hopper") == [2]
@@ -221,10 +261,12 @@ def test_a_sweep_survives_a_failure_and_skips_what_is_done(monkeypatch, capsys):
     )
     path = Path("results/good__1.json")
     assert [step for step, _ in json.loads(path.read_text())["curve"]] == [64, 128]
-    path.write_text("kept")
-    with pytest.raises(SystemExit, match="0"):
-        sweep.main(only="good")
-    assert path.read_text() == "kept"
+    result = json.loads(path.read_text()) | {"return": "kept"}
+    for changes, is_kept in [({}, True), ({"identity": None}, False)]:
+        path.write_text(json.dumps(result | changes))
+        with pytest.raises(SystemExit, match="0"):
+            sweep.main(only="good")
+        assert (json.loads(path.read_text())["return"] == "kept") == is_kept
 
 
 STOP_IN_THE_FIRST_ROUND = """@@ train
@@ -234,7 +276,6 @@ STOP_IN_THE_FIRST_ROUND = """@@ train
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_sweep_runs_a_peer(monkeypatch):
     pytest.importorskip("stable_baselines3")
     sweep_of(monkeypatch)
@@ -242,6 +283,7 @@ def test_a_sweep_runs_a_peer(monkeypatch):
     assert sweep.measure("peer", peer, 1)["steps"] == 2048
 
 
+@pytest.mark.slow
 def test_a_sweep_resumes_a_stopped_run_but_not_a_finished_or_changed_one(monkeypatch):
     sweep_of(monkeypatch, x="--gamma 0.5")
     experiment = sweep.EXPERIMENTS["x"]._replace(diff=STOP_IN_THE_FIRST_ROUND)

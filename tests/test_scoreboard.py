@@ -222,6 +222,6 @@ def test_each_departure_can_be_taken_out_of_todays_script(script):
     for departure in DEPARTURES[script]:
         changed = patching.patched_module(script, departure.diff)
         has_other_flags = common.parse(changed.Args, {}, shlex.split(departure.flags)) != changed.Args()
-        has_other_code = runs.without_prose(patching.apply(departure.diff, source)) != runs.without_prose(source)
+        has_other_code = runs.code_digest(patching.apply(departure.diff, source)) != runs.code_digest(source)
         assert (has_other_flags or has_other_code) != bool(departure.exempt), departure.name
         assert command.choose(command.tasks_of(script, unseen=False), [departure.affects])

@@ -216,4 +216,64 @@ BC_LSTM = (  # besides those of bc.py
     ),
 )
 
-DEPARTURES: dict[str, tuple[Departure, ...]] = {"ppo": PPO, "gail": GAIL, "ppo_lstm": PPO_LSTM, "bc_lstm": BC_LSTM}
+XQC = "Palenicek et al. 2025"
+
+SAC = (
+    Departure(
+        "reward-scaling",
+        "Rewards are divided by their largest discounted sum",
+        f"after {XQC}",
+        exempt="the bins need it",
+    ),
+    Departure(
+        "bins",
+        "A critic gives a distribution over returns",
+        "Bellemare et al. 2017",
+        diff="""@@ Critic.forward
+-        return logits.float().log_softmax(-1)
++        return logits.float()
+@@ Critic.mean
+-        return log_probs.exp() @ self.bins
++        return log_probs[..., 0]  # here the first output is Q itself
+@@ critic_loss
+-        y = project(batch.rewards[:, None] + batch.discounts[:, None] * soft_returns, lower.exp())
++        y = batch.rewards + batch.discounts * (lower[:, 0] - agent.log_alpha.exp() * log_probs)
+@@ critic_loss
+-    return -(y * predicted).sum((0, 2)).mean()
++    return (predicted[..., 0] - y).square().sum(0).mean() / 2
+""",
+    ),
+    Departure(
+        "batch-norm",
+        "A critic has BatchNorm, and hidden units whose weights have length 1",
+        XQC,
+        diff="""@@ Critic.__init__
+-        self.normalise_weights()
++        for network in self.networks:
++            network[0] = network[2] = network[5] = nn.Identity()
++            network[1] = nn.Linear(inputs, width)
++            network[4] = nn.Linear(width, width)
+@@ update
+-    agent.critic.normalise_weights()
+""",
+    ),
+    Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
+    Departure(
+        "policy-delay",
+        "The policy learns at every second update",
+        "Fujimoto et al. 2018",
+        diff="""@@ update
+-    if updates > args.critic_warmup and updates % POLICY_DELAY == 0:
++    if updates > args.critic_warmup:
+""",
+    ),
+    Departure("annealing", "The learning rate falls to zero", XQC, flags="--no-anneal-lr"),
+)
+
+DEPARTURES: dict[str, tuple[Departure, ...]] = {
+    "ppo": PPO,
+    "gail": GAIL,
+    "ppo_lstm": PPO_LSTM,
+    "bc_lstm": BC_LSTM,
+    "sac": SAC,
+}

@@ -1,6 +1,5 @@
 """One run of a variant on a task. A finished run is found again by its identity, and never repeated."""
 
-import ast
 import functools
 import hashlib
 import importlib.metadata
@@ -17,6 +16,7 @@ from benchmarks import patching
 from benchmarks.patching import ROOT
 from benchmarks.scoreboard.families import Task
 from benchmarks.scoreboard.forking import run_without_presets
+from benchmarks.staleness import code_digest
 from benchmarks.sweep import resolve
 
 RUNS = ROOT / "runs" / "scoreboard"
@@ -37,15 +37,6 @@ def digest(*parts: object) -> str:
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def without_prose(source: str) -> str:
-    """Python code without its comments, docstrings and layout, none of which can change a run."""
-    tree = ast.parse(source)
-    for node in ast.walk(tree):
-        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef) and ast.get_docstring(node):
-            del node.body[0]
-    return ast.unparse(tree)
-
-
 @functools.cache
 def shared_identity() -> str:
     """Of what every run depends on besides its script."""
@@ -58,7 +49,7 @@ def shared_identity() -> str:
 def snapshot(script: str, diff: str) -> Path:
     """A copy of the changed script and of what it imports, so that an edit during a comparison reaches no run."""
     source = patching.apply(diff, (ROOT / "algos" / f"{script}.py").read_text("utf-8"))
-    folder = RUNS / "code" / digest(without_prose(source), shared_identity())
+    folder = RUNS / "code" / digest(code_digest(source), shared_identity())
     folder.mkdir(parents=True, exist_ok=True)
     with filelock.FileLock(folder / ".lock"):
         if not (folder / f"{script}.py").exists():
