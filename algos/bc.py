@@ -8,8 +8,8 @@ policy does their mean. bc_flow.py does one of them.
 
 Departures from plain maximum likelihood. Observations are standardised by the expert's statistics. The σ of
 continuous actions is not learned, but set by the spread of the expert's actions, so that a script which
-goes on from this one has noise to explore with. The step size falls to zero, so that the policy settles. The weights
-decay, so that it extends smoothly to states that the demonstrations lack.
+goes on from this one has noise to explore with. The learning rate falls to zero, so that the policy settles.
+The weights decay, so that it extends smoothly to states that the demonstrations lack.
 
     python algos/bc.py --env-id Hopper-v4
     python algos/ppo.py --init-from RUN
@@ -40,7 +40,7 @@ UPDATES_PER_ROOT = 50  # and this many times the square root of its steps, for a
 class Args(common.DemoArgs):
     updates: common.Whole | None = None  # gradient steps; by default, more for a larger file
     batch_size: common.Count = 256  # B, the expert's steps in each
-    learning_rate: common.Positive = 1e-2  # Adam's first step size
+    learning_rate: common.Positive = 1e-2  # Adam's first learning rate
     hidden_size: common.Count = 64  # units in each hidden layer
     init_log_std: float | None = None  # log σ of continuous actions, if not the expert's or the --init-from run's
 
@@ -207,12 +207,12 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
 
         kept = np.flatnonzero(demos.kept)  # the steps that --demo-subsample leaves
         total = total_updates(len(kept), args)
-        updates_per_round = math.gcd(total, checkpoint.step, 100)  # so that the rounds end on the total
-        with common.Run(checkpoint, total, updates_per_round) as run:
+        updates_per_iteration = math.gcd(total, checkpoint.step, 100)  # so that the iterations end on the total
+        with common.Run(checkpoint, total, updates_per_iteration) as run:
             for step in run.rounds():
                 lr = args.learning_rate * (1 - step / total)
                 optimizer.param_groups[0]["lr"] = lr
-                batches = kept[torch.randint(len(kept), (updates_per_round, args.batch_size)).numpy()]
+                batches = kept[torch.randint(len(kept), (updates_per_iteration, args.batch_size)).numpy()]
                 losses = [update(agent, optimizer, *demos.batch(rows, device)) for rows in batches]
                 run.end_round({"losses/training": torch.stack(losses).mean().item(), "charts/learning_rate": lr})
             return agent, run.finish()

@@ -47,7 +47,7 @@ class Args(common.DemoArgs):
     env_id: str = "Hopper-v4"  # a Gymnasium id, or module:ID to import the module first
     updates: common.Whole | None = None  # gradient steps; by default, more for a larger file
     batch_size: common.Count = 256  # B, chunks in each
-    learning_rate: common.Positive = 6e-3  # Adam's first step size
+    learning_rate: common.Positive = 6e-3  # Adam's first learning rate
     horizon: common.Count = 8  # H, actions in a chunk
     action_steps: common.Count = 6  # of those, how many are played before the policy looks again
     hidden_size: common.Count = 256  # units in each hidden layer
@@ -208,12 +208,12 @@ def train(args: Args) -> tuple[Agent, dict[str, Any]]:
                 agent.action_stats.update(actions)
 
         total = total_updates(len(demos.actions), args)
-        updates_per_round = math.gcd(total, checkpoint.step, 100)  # so that the rounds end on the total
-        with common.Run(checkpoint, total, updates_per_round) as run:
+        updates_per_iteration = math.gcd(total, checkpoint.step, 100)  # so that the iterations end on the total
+        with common.Run(checkpoint, total, updates_per_iteration) as run:
             for step in run.rounds():
                 lr = args.learning_rate * (1 - step / total)
                 optimizer.param_groups[0]["lr"] = lr
-                losses = [update(agent, optimizer, demos, args, device) for _ in range(updates_per_round)]
+                losses = [update(agent, optimizer, demos, args, device) for _ in range(updates_per_iteration)]
                 run.end_round({"losses/training": torch.stack(losses).mean().item(), "charts/learning_rate": lr})
             return agent, run.finish()
 

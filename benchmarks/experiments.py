@@ -2,6 +2,8 @@
 
 from typing import Literal, NamedTuple
 
+from benchmarks.stopwatch import SEALS
+
 
 class Experiment(NamedTuple):
     command: str  # @NAME stands for the demonstrations of that expert, and %NAME for that experiment's run
@@ -24,11 +26,15 @@ DETOUR = f"{TASK}Detour-v0 --demos @detour"
 PUSH_T = f"{TASK}PushT-v0 --demos @pusht"
 FETCH = f"{TASK}Fetch-v0 --demos @fetch"
 REACH = f"{TASK}Reach-v0 --demos @reach"
-HOVER = f"{TASK}Hover-v0 --demos @hover"
 DOUBLE = "--env-id InvertedDoublePendulum-v4 --demos @double"
 LANDER = "--env-id LunarLander-v3 --demos @land"
 ACROBOT = "--env-id Acrobot-v1 --demos @pump"
 BLINK = f"{TASK}Blink-v0 --demos @park"
+DOCK = f"{TASK}Dock-v0 --demos @moor --num-demos 4"
+DOG = f"{TASK}dog-run-v0"
+PPO_FOR_THE_DOG = "--gamma 0.97 --gae-lambda 0.9 --hidden-size 256 --init-log-std -1 --learning-rate 3e-4"
+PPO_FOR_THE_DOG += " --critic-learning-rate 1e-3"
+ALONE_STEPS = {"Hopper": 300_000, "Walker2d": 800_000, "HalfCheetah": 500_000, "Ant": 700_000}  # with no cloning term
 PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42, "repeat_action_probability": 0.25}}'"""
 CAMERAS = {
     form: f"""{TASK}Camera-v0 --env-kwargs '{{"form": "{form}"}}' --total-timesteps 100000"""
@@ -148,8 +154,6 @@ EXPERIMENTS = {
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
     **clone_then_gail("hopper", Experiment(f"bc {HOPPER}", "normalised", episodes=50)),
     "clone-hopper-flow": Experiment(f"bc_flow {HOPPER}", "normalised", episodes=50),
-    "clone-cilo": imitating(CILO)._replace(command=f"bc {CILO}"),
-    "clone-walker2d-thinned": Experiment(f"bc --env-id Walker2d-v4 {THINNED}", "normalised", episodes=50),
     "clone-detour": Experiment(f"bc {DETOUR}", "success"),
     "clone-detour-flow": Experiment(f"bc_flow {DETOUR}", "success"),
     "clone-pusht": Experiment(f"bc {PUSH_T}"),
@@ -159,13 +163,12 @@ EXPERIMENTS = {
     "clone-pilot": Experiment(f"bc_lstm {TASK}BlindLander-v0 --demos @pilot", episodes=20),
     "clone-blink": Experiment(f"bc_lstm {BLINK}", "success"),
     **clone_then_gail("reach", Experiment(f"bc {REACH} --num-demos 5", "success")),
-    **clone_then_gail("reach50", Experiment(f"bc {REACH}", "success")),
-    **clone_then_gail("hover", Experiment(f"bc {HOVER}", "normalised", episodes=50)),
     **clone_then_gail("double", Experiment(f"bc {DOUBLE}", "normalised", episodes=50)),
     **clone_then_gail("acrobot", Experiment(f"bc {ACROBOT}")),
     **clone_then_gail("pillar", Experiment(f"bc {PILLAR}", "success")),
     **clone_then_gail("lander", Experiment(f"bc {LANDER}", "normalised")),
     **clone_then_gail("fetch", Experiment(f"bc {FETCH}", "success"), steps=50_000),
+    **clone_then_gail("dock", Experiment(f"bc {DOCK}", "success")),
     "clone-reacher": Experiment("bc --env-id Reacher-v4 --demos @reacher --num-demos 2", episodes=20),
     "clone-maze": Experiment(f"bc {TASK}PointMaze-v0 --demos @roll --num-demos 5", "success"),
     "clone-half": Experiment(f"bc_lstm {TASK}CartPoleNoVelocity-v1 --demos @half", episodes=20),
@@ -181,14 +184,21 @@ EXPERIMENTS = {
     **with_cloning("gail-halfcheetah-thinned", imitating(f"--env-id HalfCheetah-v4 {THINNED}")),
     **with_cloning("gail-ant-thinned", imitating(f"--env-id Ant-v4 {THINNED}")),
     **with_cloning("gail-cilo", imitating(CILO)),
+    **with_cloning("gail-seals", imitating(f"{HOPPER} --env-kwargs '{SEALS}' --demos @seals")._replace(episodes=20)),
+    **with_cloning("gail-detour", Experiment(f"gail {DETOUR}", "success")),
     **with_cloning("gail-pillar", Experiment(f"gail {PILLAR}", "success")),
     **with_cloning("gail-lander", Experiment(f"gail {LANDER}", "normalised")),
     **with_cloning("gail-swing", Experiment("gail --env-id MountainCar-v0 --demos @swing", "length")),
     **with_cloning("gail-acrobot", Experiment(f"gail {ACROBOT}")),
     **with_cloning("gail-reach", Experiment(f"gail {REACH}", "success")),
-    **with_cloning("gail-hover", imitating(HOVER)),
     **with_cloning("gail-double", imitating(DOUBLE)),
     **with_cloning("gail-fetch", Experiment(f"gail {FETCH}", "success")),
+    **{
+        f"unaided-{env.lower()}": imitating(
+            f"--env-id {env}-v4 {THINNED} --bc-coef 0 --total-timesteps {steps}"
+        )._replace(seeds=(1, 2), episodes=20)
+        for env, steps in ALONE_STEPS.items()
+    },
     # No setting was chosen on these four.
     **with_cloning("gail-unseen-pusher", imitating("--env-id Pusher-v5 --demos @pusher")),
     **with_cloning("gail-unseen-swimmer", imitating("--env-id Swimmer-v4 --demos @swimmer")),
@@ -218,12 +228,11 @@ EXPERIMENTS = {
     **{f"sac-{env.lower()}": Experiment(f"sac --env-id {env}-v4", episodes=50) for env in MUJOCO[:3]},
     **{
         f"sac-{env.lower()}-sb3": Experiment(f"benchmarks.sb3_sac --env-id {env}-v4", episodes=50, seeds=(1,))
-        for env in MUJOCO[:3]
+        for env in ("Hopper", "HalfCheetah")
     },
-    **{
-        f"dog-{script}": Experiment(f"{script} {TASK}dog-run-v0", episodes=10, seeds=(1,))
-        for script in ("sac", "ppo", "tdmpc2")
-    },
+    "dog-sac": Experiment(f"sac {DOG}", episodes=10, seeds=(1,)),
+    "dog-ppo": Experiment(f"ppo {DOG} {PPO_FOR_THE_DOG} --total-timesteps 3000000", episodes=10, seeds=(1,)),
+    "dog-tdmpc2": Experiment(f"tdmpc2 {DOG} --total-timesteps 150000", episodes=5, seeds=(1,)),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),
     "gail_sac-walker2d": Experiment("gail_sac --env-id Walker2d-v4 --num-demos 4", "normalised", episodes=50),
     "gail_sac-humanoid": on_humanoid("gail_sac"),

@@ -182,7 +182,7 @@ SKIP = Departure(
     OURS,
     affects="cue",
     diff="""@@ Trunk.remember
--        h = torch.cat([present, past], -1)  # the present also goes round the LSTM, and need not be learned as a memory
+-        h = torch.cat([present, past], -1)  # the present also bypasses the LSTM, and need not be learned as a memory
 +        h = torch.cat([0 * present, past], -1)
 """,
 )
