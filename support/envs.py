@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import gymnasium as gym
 import numpy as np
+from gymnasium.envs.registration import EnvSpec
 
 from . import seeds, stepping
 from .errors import InputError, check_finite, notice
@@ -32,11 +33,22 @@ def make_env(args: RunArgs, spec: Any = None, **kwargs: Any) -> Edge:
     try:
         kwargs = json.loads(args.env_kwargs) | kwargs | {"disable_env_checker": True}
         with _no_needless_warnings():
-            env = gym.make(spec or args.env_id, **kwargs)
+            env = gym.make(spec or _spec_of_a_class(args.env_id) or args.env_id, **kwargs)
     except (gym.error.Error, ImportError, TypeError, json.JSONDecodeError) as error:
-        given = f"{args.env_id} (an ID, or module:ID to import a module first) with --env-kwargs {args.env_kwargs}"
+        given = f"{args.env_id} (an ID, module:ID to import a module first, or module:Class) with --env-kwargs {args.env_kwargs}"
         raise InputError(f"Cannot make {given} (JSON): {error}") from error
     return Edge(env, args.cnn)
+
+
+def _spec_of_a_class(env_id: str) -> EnvSpec | None:
+    """For module:Class, unless the user has registered an env of that name, which may add a time limit."""
+    module, _, name = env_id.rpartition(":")
+    found = getattr(importlib.import_module(module), name, None) if module else None
+    if not (isinstance(found, type) and issubclass(found, gym.Env)):
+        return None
+    namesakes = [spec for spec in gym.registry.values() if spec.name == name]
+    is_registered = any(not str(spec.entry_point).startswith("gymnasium.") for spec in namesakes)
+    return None if is_registered else EnvSpec(name, entry_point=env_id)
 
 
 @contextlib.contextmanager

@@ -29,7 +29,7 @@ LENGTH_FLAGS = {"total_timesteps", "epochs", "updates"}
 class RunArgs:
     """The flags of every script."""
 
-    env_id: str = "CartPole-v1"  # a Gymnasium id, or module:ID to import the module first
+    env_id: str = "CartPole-v1"  # a Gymnasium id, module:ID to import a module first, or module:Class
     env_kwargs: str = "{}"  # a JSON object, passed to the env
     vector: Literal["sync", "async", "envpool"] = "sync"  # step the envs in turn, in a process each, or in EnvPool
     cnn: bool = True  # --no-cnn takes nothing in an observation for an image

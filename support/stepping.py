@@ -134,7 +134,7 @@ def in_processes(make_env: Callable, env: Any, count: int, opened: contextlib.Ex
     require(count <= MOST_WORKERS, f"--num-envs is {count}; with --vector async it must be at most {MOST_WORKERS:,}.")
     workers: list[_Worker] = []
     opened.callback(_end_workers, workers)
-    spec = gym.spec(env.unwrapped.spec.id)
+    spec = gym.registry.get(env.unwrapped.spec.id)  # module:Class has none
     for _ in range(count):
         workers.append(_Worker(make_env, spec))
     atexit.register(_end_workers, workers)  # they ignore the signal with which multiprocessing would end them

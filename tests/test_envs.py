@@ -143,6 +143,29 @@ def test_mujoco_is_filmed_without_a_screen_and_stays_in_view(monkeypatch):
     assert (red > blue + 40).sum() > 10  # only the hopper is brown
 
 
+UNREGISTERED = """
+import gymnasium
+from tests.envs import Counter
+class Pendulum(Counter):
+    pass
+class Limited(Counter):
+    pass
+gymnasium.register("Limited-v0", Limited, max_episode_steps=2)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*latest versioned")
+@pytest.mark.parametrize(
+    ("name", "vector", "length"),
+    [("Pendulum", "sync", 5), pytest.param("Pendulum", "async", 5, marks=pytest.mark.slow), ("Limited", "sync", 2)],
+)
+def test_a_class_needs_no_registration_and_is_not_taken_for_gymnasiums_namesake(name, vector, length, monkeypatch):
+    Path("classes.py").write_text(UNREGISTERED)
+    monkeypatch.setattr(sys, "path", [*sys.path, os.getcwd()])
+    _, result = train(ppo, env_id=f"classes:{name}", env_kwargs='{"length": 5}', vector=vector)
+    assert result["eval_lengths"] == [length] * 2
+
+
 def stepped_on(count_of_cores, monkeypatch, steps=60, **settings):
     """How many helpers 13 envs get on this many cores, and all that their steps gave."""
     forks, fork = [], os.fork
