@@ -21,7 +21,7 @@ from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
 from plainrl import common
 from tools.plot import draw
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "benchmarks" / "checks.md", *sorted(ROOT.glob("docs/*.md"))]
 STALE = "†"  # marks a figure whose script has changed since it was measured
 LABELS = {  # of a curve, by its experiment's suffix
     "control": "no memory",
@@ -108,15 +108,26 @@ def summary(name: str) -> str:
     return listed(by_seed(name)) + mark(name)
 
 
-def scores(*scripts: str) -> str:
-    """A row for each of these scripts' experiments. Its baseline, if it has one, gets a column and no row."""
-    names = [name for name in EXPERIMENTS if name.split("-")[0] in scripts]
-    suffixes = [suffix for suffix in BASELINES if any(name.endswith(f"-{suffix}") for name in names)]
+def chosen_by(words: tuple[str, ...] | list[str]) -> list[str]:
+    """The experiments that these words name, in full or by their first part. Baselines are left out."""
+    names = [name for name in EXPERIMENTS if name.split("-")[-1] not in BASELINES]
+    return [name for name in names if name in words or name.split("-")[0] in words]
+
+
+def others(*words: str) -> str:
+    """The scores of those among these experiments that the manual does not show."""
+    manual = (ROOT / "docs" / "benchmarks.md").read_text("utf-8")
+    shown = chosen_by(" ".join(re.findall(r"<!-- scores (.*?) -->", manual)).split())
+    return scores(*(name for name in chosen_by(words) if name not in shown))
+
+
+def scores(*words: str) -> str:
+    """A row for each of these experiments. Its baseline, if it has one, gets a column and no row."""
+    names = chosen_by(words)
+    suffixes = [suffix for suffix in BASELINES if any(f"{name}-{suffix}" in EXPERIMENTS for name in names)]
     rows = []
-    for name in names:
+    for name in filter(load, names):
         experiment = EXPERIMENTS[name]
-        if name.split("-")[-1] in BASELINES or not load(name):
-            continue
         command = f"`{pasteable(experiment, name)}`"
         if experiment.diff:
             command += ", edited to give a constant reward"
@@ -125,7 +136,8 @@ def scores(*scripts: str) -> str:
         cells = [summary(other) if other in EXPERIMENTS and load(other) else "" for other in baselines]
         rows.append([command, f"{load(name)[0]['steps']:,}", measure, summary(name), *cells])
     header = ", ".join(["command, steps, measure, mean (by seed)", *(BASELINES[suffix] for suffix in suffixes)])
-    missing = ", ".join(f"`{name}`" for name in names if not load(name))
+    due = [name + ending for name in names for ending in ["", *(f"-{suffix}" for suffix in suffixes)]]
+    missing = ", ".join(f"`{name}`" for name in due if name in EXPERIMENTS and not load(name))
     return table(header, rows) + (f"\n\nNot measured: {missing}." if missing else "")
 
 
@@ -301,7 +313,7 @@ def machines() -> str:
 
 def fill(text: str) -> str:
     """Replace whatever stands between <!-- function arguments --> and <!-- end -->."""
-    tables = (scores, costs, travel, experts, published, ratios, speed, sooner, handover, practice, resources)
+    tables = (scores, others, costs, travel, experts, published, ratios, speed, sooner, handover, practice, resources)
     scoreboard = (departures, trials, family)
     figures = (mean, sampled, headline, seconds, machines)
     makers: dict[str, Any] = {f.__name__: f for f in (*tables, *scoreboard, *figures)}
@@ -344,6 +356,25 @@ def plot_curves() -> None:
     figure.savefig(ROOT / "docs" / "curves.png", dpi=90)
 
 
+def plot_dog() -> None:
+    """A run's steps all cost about the same, so its time is spread evenly over them."""
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import EngFormatter
+
+    figure = Figure((9, 3.2), layout="constrained")
+    by_steps, by_time = figure.subplots(1, 2, sharey=True)
+    for name in filter(load, chosen_by(["dog"])):
+        (result,) = load(name)
+        steps, returns = np.transpose(result["curve"])
+        by_steps.plot(steps, returns, label=f"{name.removeprefix('dog-')}.py")
+        by_time.plot(steps / result["steps"] * result["seconds"] / 60, returns)
+    by_steps.set(xlabel="env steps", ylabel="training return", xscale="log")
+    by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
+    by_steps.legend(frameon=False)
+    by_time.set(xlabel="minutes on one core")
+    figure.savefig(ROOT / "docs" / "dog.png", dpi=100)
+
+
 def main() -> None:
     for page in PAGES:
         page.write_text(fill(page.read_text("utf-8")), "utf-8")
@@ -357,6 +388,7 @@ def main() -> None:
     memory |= {"MemoryS9": "minigrid", "MazeS2": "maze", "CartPoleNoVelocity": "cartpole"}
     plot("memory.png", {title: f"*po_lstm-{name}*" for title, name in memory.items()}, 3)
     plot_curves()
+    plot_dog()
 
 
 if __name__ == "__main__":

@@ -35,7 +35,8 @@ def make_env(args: RunArgs, spec: Any = None, **kwargs: Any) -> Edge:
         with _no_needless_warnings():
             env = gym.make(spec or _spec_of_a_class(args.env_id) or args.env_id, **kwargs)
     except (gym.error.Error, ImportError, TypeError, json.JSONDecodeError) as error:
-        given = f"{args.env_id} (an ID, module:ID to import a module first, or module:Class) with --env-kwargs {args.env_kwargs}"
+        forms = "an ID, module:ID to import a module first, or module:Class"
+        given = f"{args.env_id} ({forms}) with --env-kwargs {args.env_kwargs}"
         raise InputError(f"Cannot make {given} (JSON): {error}") from error
     return Edge(env, args.cnn)
 

@@ -89,7 +89,7 @@ def test_the_peers_sac_is_scored_on_the_actions_that_it_would_take_itself():
 
 
 def test_each_rows_command_parses_and_the_page_says_where_its_inputs_come_from():
-    page = (ROOT / "docs/benchmarks.md").read_text("utf-8")
+    page = "".join((ROOT / path).read_text("utf-8") for path in ("docs/benchmarks.md", "benchmarks/checks.md"))
     commands = re.findall(r"^\| `python (algos/\w+)\.py (.*?)`", page, re.MULTILINE)
     prose = re.sub(r"^\|.*", "", page, flags=re.MULTILINE)
     assert commands

@@ -15,7 +15,7 @@ import tyro
 
 from tests.helpers import ROOT, shell, tiny
 
-PAGES = [ROOT / "README.md", ROOT / "benchmarks/README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("benchmarks/*.md")), *sorted(ROOT.glob("docs/*.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 MY_ENVS = "import gymnasium, tests.envs\ngymnasium.register('Thing-v0', lambda size: tests.envs.Counter(size))"
 MY_ENVS += "\npilot = lambda observation: 0"
