@@ -7,8 +7,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from algos import a2c, ppo
+from plainrl import support
 from tests.helpers import curve, edited, main, refused, shell, toy, train
 from tests.test_runs import stop_after
 from tools import plot as tool
@@ -113,6 +115,16 @@ def test_a_resumed_run_is_one_curve_without_the_points_that_were_lost():
     assert column(table, "mean") == pytest.approx([1e-3, 5e-4, 5e-4, 2.5e-4])
     smooth = rows(["run"], tag="charts/learning_rate", smooth=2)
     assert column(smooth, "mean") == pytest.approx([1e-3, 7.5e-4, 5e-4, 3.75e-4])
+
+
+@pytest.mark.parametrize("cut", [0, 1, 5, 30])
+def test_curves_are_read_as_tensorboard_reads_them_even_while_being_written(cut):
+    train(ppo, run_dir="run")
+    (file,) = Path("run").glob("events.*")
+    file.write_bytes(file.read_bytes()[: -cut or None])
+    theirs = EventAccumulator("run").Reload()
+    expected = {tag: {x.step: x.value for x in theirs.Scalars(tag)} for tag in theirs.Tags()["scalars"]}
+    assert len(expected) > 5 and support.study.curves.read(Path("run")) == expected
 
 
 def test_a_run_without_the_tag_is_left_out_with_a_note(capsys):

@@ -5,10 +5,12 @@ code (imports.py, snapshot.py). Each run is then a process (processes.py), on th
 (cluster.py, worker.py, recordings.py).
 
 The table and the plot group the runs (labels.py, variants.py), and say how sure a mean is (intervals.py).
+The plot reads the event files by curves.py.
 """
 
 from . import cluster as cluster
 from . import commands as commands
+from . import curves as curves
 from . import intervals as intervals
 from . import jobs as jobs
 from . import planning as planning
