@@ -1,6 +1,6 @@
 """Reads a run's curves from its event files.
 
-TensorBoard's own reader computes each record's checksum in Python, which makes it ten times as slow.
+TensorBoard's own reader computes each record's checksum in Python, which makes it several times as slow.
 """
 
 from collections import defaultdict
