@@ -80,7 +80,7 @@ def test_gail_is_ppo_with_additions():
     widen_noise = code[code.index("def widen_noise") : code.index("def train")]  # it would read the env's reward
     lacking = [line for line in code.replace(widen_noise, "").splitlines() if line not in child.splitlines()]
     subjects = ["bounds", "def make_batch", "return Batch", "out of bounds", "excess", "BOUND_COEF", '"ppo"']
-    subjects += ["widen_noise", "make_batch", "update(agent"]
+    subjects += ["widen_noise", "make_batch", "update(agent", "keeps the statistics", "obs_stats.update"]
     assert len(lacking) == len(subjects) and all(subject in line for subject, line in zip(subjects, lacking)), lacking
 
 

@@ -164,7 +164,7 @@ def test_the_trunk_reads_each_readings_change_within_its_episode_and_no_pixels(s
     assert np.array(changes) == pytest.approx(np.array([[0, 0], [-3, -5], [1, -2]]))
 
 
-@each([bc_lstm])
+@each([bc_lstm, gail_lstm])
 def test_the_changes_are_scaled_by_the_experts_and_not_by_the_jumps_between_its_episodes(script):
     obs = np.c_[np.repeat([0, 50, 100], 400) + np.tile([0.005, -0.005], 600)].repeat(4, 1)
     np.savez("d.npz", observations=obs, actions=np.arange(1200) % 2, dones=np.arange(1200) % 400 == 399)
@@ -172,7 +172,7 @@ def test_the_changes_are_scaled_by_the_experts_and_not_by_the_jumps_between_its_
     assert agent.trunk.change.stats.std().tolist() == pytest.approx([0.01] * 4, rel=0.02)
 
 
-@each([ppo_lstm, trpo_lstm, gail_lstm])
+@each([ppo_lstm, trpo_lstm])
 def test_the_changes_are_scaled_by_the_policys_own_and_not_by_the_jumps_of_resets(script):
     agent, _ = train(script, **toy("Counter", length=3))  # it counts up by 1
     assert agent.trunk.change.stats.mean.item() == pytest.approx(1)

@@ -164,6 +164,19 @@ GAIL = (  # besides those of ppo.py
     ),
     Departure("gradient-penalty", "A penalty on its slope keeps D smooth", f"after {DAC}", "--gradient-penalty 0"),
     Departure("discriminator-steps", "D takes several steps per iteration", OURS, flags="--disc-steps 1"),
+    Departure(
+        "expert-statistics",
+        "Observations are standardised by the expert's statistics, and not the policy's",
+        OURS,
+        diff="""@@ train
+-        else:
+-            fit_statistics(agent.obs_stats, demos, device)
+@@ train
+                     guard.update(approx_kl(agent, batch), step, args)
++                if not pretrained:
++                    agent.obs_stats.update(rollout.obs)
+""",
+    ),
 )
 
 CHANGES = Departure(
