@@ -43,7 +43,7 @@ class Groups:
         places = np.array_split(range(len(copies)), count)
         self.own, *others = [[copies[i] for i in group] for group in places]
         self.helpers = [_Helper(group, opened) for group in others]
-        self.members: list = self.own.copy()
+        self.members: list[Any] = [*self.own]
         for helper in self.helpers:
             self.members += [_Member(helper, number) for number in range(helper.size)]
 
