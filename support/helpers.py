@@ -2,7 +2,7 @@
 
 The copies are divided into groups. This process steps the first, and a forked helper process steps each of the others.
 Threads would not do: a third of a step is Python, and waiting for the GIL costs more than a second thread gains.
-A fork hangs if it uses torch's threads, and cannot share a generator or a canvas, so it runs no other kind of env.
+No other env is forked. It might use torch, which can hang after a fork, or a global generator or a rendering context.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import multiprocessing
 import os
 import signal
 import sys
+import traceback
 import warnings
 from typing import Any
 
@@ -37,7 +38,7 @@ def _is_gymnasiums_mujoco(env: Any) -> bool:
 
 
 class Groups:
-    """The copies, in this many groups. `members` stand for them all. `opened` ends the helpers."""
+    """Divides the copies among `count` processes. `members` has each copy or its proxy. `opened` ends the helpers."""
 
     def __init__(self, copies: list[Edge], count: int, opened: contextlib.ExitStack) -> None:
         places = np.array_split(range(len(copies)), count)
@@ -112,6 +113,7 @@ def _serve(pipe: Any, group: list[Edge]) -> None:
         try:
             outcome = function(group, *arguments)
         except Exception as error:
+            error.add_note(f"In a helper process:\n{traceback.format_exc()}")
             outcome = error
         pipe.send(outcome)
 

@@ -91,7 +91,7 @@ def test_the_ratio_of_updates_to_steps(script, ratio, monkeypatch):
 def test_a_target_network_moves_a_fraction_of_the_way(script):
     slow, fast = nn.Linear(2, 2), nn.Linear(2, 2)
     expected = 0.75 * weights(slow) + 0.25 * weights(fast)
-    script.follow(slow, fast, 0.25)
+    script.polyak_update(slow, fast, 0.25)
     torch.testing.assert_close(weights(slow), expected)
 
 
@@ -151,10 +151,27 @@ def test_three_rewards_are_summed_but_never_past_an_episodes_end(length, after_t
 def test_the_largest_discounted_sum_of_one_episode_is_scaled_to_four(script):
     rewards = torch.tensor([[-4.0, 1], [-6, 1], [-7, 1]])
     ended = torch.tensor([[0, 0], [1, 0], [0, 0]]).bool()
-    rollout = script.Transitions(None, None, None, rewards, torch.zeros_like(ended), ended)
+    rollout = script.Transitions(None, None, None, rewards, ended, torch.zeros_like(ended))
     scaler = script.RewardScaler(2, 0.5)
     scaler.update(rollout)
     assert scaler(rollout).rewards.equal(rewards / 2)  # the first env's sums are -4, -8 and -7
+
+
+@soft
+def test_a_steady_rewards_value_fits_the_bins_however_short_the_time_limit(script):
+    always = torch.ones(300, 1, dtype=torch.bool)
+    rollout = script.Transitions(None, None, None, torch.ones(300, 1), terminated=~always, truncated=always)
+    scaler = script.RewardScaler(1, 0.9)
+    scaler.update(rollout)
+    assert scaler(rollout).rewards[0].item() / (1 - 0.9) == pytest.approx(4, rel=1e-4)
+
+
+@each(OFF_POLICY)
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_every_weight_gets_a_gradient_in_either_precision(script, has_bfloat16, monkeypatch):
+    monkeypatch.setattr(common, "CPU_HAS_BFLOAT16", has_bfloat16)
+    agent, _ = train(script)
+    assert all(x.grad is not None and x.dtype == torch.float32 for x in agent.parameters() if x.requires_grad)
 
 
 @pytest.mark.parametrize("factor", [2.0**10, 2.0**-10])

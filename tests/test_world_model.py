@@ -94,7 +94,7 @@ def line_world(cliff):
 
 def test_a_plan_is_worth_its_discounted_rewards_until_it_terminates():
     plans = torch.tensor([[0.0, 1], [0.5, 1], [0, 1]])[:, None, :, None]
-    (worth,) = tdmpc2.plan_worth(line_world(1.5), torch.zeros(1, 1), plans, 0.5)
+    (worth,) = tdmpc2.estimate_returns(line_world(1.5), torch.zeros(1, 1), plans, 0.5)
     assert worth.tolist() == [-2.5 - 0.25 * 2.5 + 0.125 * 8, -2.5 - 0.5 * 2.5]
 
 
