@@ -244,6 +244,7 @@ OFF_POLICY = Family(
         reaching("maze", "sparse", "PointMaze", steps(20)),
         Task("hopper", "locomotion ends", "Hopper-v4", steps(50), 18, 2500, episodes=10),
         Task("cheetah", "locomotion", "HalfCheetah-v4", steps(40), -280, 5000, episodes=3),
+        Task("walker", "locomotion ends", "Walker2d-v4", steps(50), 3, 2500, episodes=10),
         Task("biped", "locomotion ends", "BipedalWalker-v3", steps(50), -100, 260, episodes=10),
         control("swingup", "cartpole-swingup", 30, 850),
         control("walk", "walker-walk", 40, 950),
