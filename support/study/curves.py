@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
-from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
 Points = dict[int, float]  # values by their step
@@ -35,8 +34,5 @@ def _events(path: Path) -> Iterator[Event]:
         end = start + 12 + int.from_bytes(content[start : start + 8], "little")
         if end + 4 > len(content):
             return
-        try:
-            yield Event.FromString(content[start + 12 : end])
-        except DecodeError:  # nothing after damage can be trusted
-            return
+        yield Event.FromString(content[start + 12 : end])
         start = end + 4
