@@ -114,6 +114,19 @@ def test_a_comparison_is_normalised_and_repeats_no_run(launched, capsys):
     assert [flags[flags.index("--seed") + 1] for flags in launched[10:]] == ["105", "106"] * 2
 
 
+def test_a_recurrent_script_is_compared_with_its_parent(board, monkeypatch, capsys):
+    def pretend(script, flags, log):
+        result = {"eval_returns": [{"ppo": 20, "ppo_lstm": 15}[script.stem]]}
+        log.with_name("result.json").write_text(json.dumps(result))
+
+    monkeypatch.setattr(runs, "run_without_presets", pretend)
+    monkeypatch.setitem(FAMILIES, "memory", Family(("ppo_lstm",), (POLE,), ()))
+    command.main("ppo_lstm", parent=True)
+    assert "over 1 tasks: -0.250" in capsys.readouterr().out
+    with refused("--parent is for"):
+        command.main("ppo", parent=True)
+
+
 def test_both_sides_start_from_one_clone_for_each_seed(launched):
     command.main("ppo", flags="--gamma 0.5", only=("clone",), workers=2)
     starts = [flags[flags.index("--init-from") + 1] for flags in launched if "--init-from" in flags]

@@ -2,6 +2,7 @@
 
 python -m benchmarks.scoreboard ppo --flags="--gae-lambda 0.9" --workers 2
 python -m benchmarks.scoreboard ppo --diff idea.diff --confirm lander
+python -m benchmarks.scoreboard ppo_lstm --parent --only visible
 """
 
 from collections.abc import Sequence
@@ -60,6 +61,7 @@ def main(
     flags: str = "",
     diff: str | None = None,
     without: str | None = None,
+    parent: bool = False,
     only: tuple[str, ...] = (),
     confirm: tuple[str, ...] = (),
     fresh_seeds: int = 5,
@@ -75,6 +77,7 @@ def main(
         flags: what the variant is given, as in --flags="--gae-lambda 0.9"
         diff: a file that makes the variant from the script (see benchmarks/patching.py)
         without: take as the variant the removal of this departure, and save the result under its name
+        parent: take an _lstm script as the variant, and compare it with the script that lacks memory
         only: the names or kinds of the tasks to run, if the variant cannot affect the others
         confirm: the names or kinds of the tasks that also get fresh seeds; all is a kind
         fresh_seeds: how many they get
@@ -84,6 +87,7 @@ def main(
         workers: runs at a time; give each a core
     """
     tasks = tasks_of(script, unseen)
+    common.require(script.endswith("_lstm") or not parent, "--parent is for the _lstm scripts.")
     variant = Variant(script, flags, read_diff(diff) if diff else "")
     if without:
         common.require(not any([flags, diff, unseen]), "--without takes no --flags, --diff or --unseen.")
@@ -91,14 +95,16 @@ def main(
         variant = Variant(script, departure.flags, departure.diff)
         only = only or (departure.affects,)
         save = save or without
-    require_a_change(variant)
+    baseline = script.removesuffix("_lstm") if parent else script
+    if baseline == script:
+        require_a_change(variant)
     common.require(fresh_seeds >= 2, f"--fresh-seeds is {fresh_seeds}; it must be 2 or more.")
 
     tasks = choose(tasks, only or ["all"])
     seeds: dict[Task, Sequence[int]] = dict.fromkeys(tasks, TUNING_SEEDS)
     for task in choose(tasks, confirm):
         seeds[task] = range(TUNING_SEEDS.start, TUNING_SEEDS.stop + fresh_seeds)
-    comparison = compare(variant, seeds, workers)
+    comparison = compare(baseline, variant, seeds, workers)
     print(task_table(comparison))
     print(f"\nThe variant less the script, over {len(tasks)} tasks: {comparison.overall()}")
     print(f"The variant is: {comparison.verdict()}")

@@ -142,10 +142,10 @@ def describe_source(script: str) -> dict[str, str]:
     return provenance() | {"edits": edits} | versions
 
 
-def compare(variant: Variant, seeds: dict[Task, Sequence[int]], workers: int = 1) -> Comparison:
-    """Score the script and its variant on each task with that task's seeds. Only missing runs are made."""
+def compare(script: str, variant: Variant, seeds: dict[Task, Sequence[int]], workers: int = 1) -> Comparison:
+    """Score the script and the variant on each task with that task's seeds. Only missing runs are made."""
     source = describe_source(variant.script)
-    sides = {"script": Variant(variant.script), "variant": variant}
+    sides = {"script": Variant(script), "variant": variant}
     jobs = {}
     for side, settings in sides.items():
         for task in seeds:
