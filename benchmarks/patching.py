@@ -43,7 +43,7 @@ def patched_copy(script: str, diff: str, folder: Path) -> Path:
     return path
 
 
-def after_each_round(check: Callable[[common.Checkpoint], None]) -> Any:
+def after_each_iteration(check: Callable[[common.Checkpoint], None]) -> Any:
     """Inside `with`, any script calls `check` when it has logged a round."""
     end_round = common.Run.end_round
 

@@ -16,7 +16,7 @@ from benchmarks import curves, scripted, staleness
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.scoreboard.tables import departures, family, trials
 from benchmarks.sooner import CONTESTS
-from benchmarks.speed import RACES
+from benchmarks.speed import RACES, is_measured
 from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
 from plainrl import common
 from tools.plot import draw
@@ -214,13 +214,14 @@ def ratios() -> str:
 
 def speed() -> str:
     rows = []
-    for name, (work, against, *_) in RACES.items():
+    for name, race in RACES.items():
         for path in RESULTS.glob(f"speed-{name}.json"):
             rates = np.array(json.loads(path.read_text("utf-8"))["rates"])  # [turns, 2]
             low, high = np.percentile(rates[:, 0] / rates[:, 1], [0, 100])
             ours, theirs = np.median(rates, axis=0)
             ratio = f"**{ours / theirs:.2f}** ({low:.2f} to {high:.2f})"
-            rows.append([work, against, f"{number(ours)}, {number(theirs)}", ratio])
+            ratio += "" if is_measured(name) else STALE
+            rows.append([race.work, race.against, f"{number(ours)}, {number(theirs)}", ratio])
     missing = ", ".join(f"`{name}`" for name in RACES if not (RESULTS / f"speed-{name}.json").exists())
     return table("work, against, the two rates, ratio (range)", rows) + f"\n\nNot measured: {missing}." * bool(missing)
 

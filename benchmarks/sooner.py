@@ -19,7 +19,7 @@ import tyro
 
 from algos import gail, ppo
 from benchmarks import hopper_demos
-from benchmarks.patching import after_each_round
+from benchmarks.patching import after_each_iteration
 from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
@@ -40,7 +40,7 @@ def ours(name: str, goal: float, seed: int, **changes: Any) -> dict[str, Any]:
     def check(checkpoint: common.Checkpoint) -> None:
         watch.check(checkpoint.step, common.Policy(checkpoint.agent, checkpoint.envs.edge, torch.device("cpu")))
 
-    with tempfile.TemporaryDirectory() as folder, after_each_round(check), watch:
+    with tempfile.TemporaryDirectory() as folder, after_each_iteration(check), watch:
         script.train(settings(script, HOPPER, seed=seed, run_dir=folder, eval_episodes=0, **changes))
     return watch.result
 

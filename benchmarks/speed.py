@@ -7,11 +7,12 @@ python -m benchmarks.speed
 import contextlib
 import importlib.metadata
 import io
+import json
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -19,6 +20,7 @@ import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from algos import a2c, ppo, ppo_lstm, sac, trpo
+from benchmarks.staleness import script_digest
 from benchmarks.sweep import RESULTS, provenance, save
 from plainrl import common
 
@@ -31,7 +33,7 @@ def settings(script: Any, env_id: str, **changes: Any) -> Any:
 
 
 def ours(script: Any, env_id: str, steps: int, **changes: Any) -> float:
-    """The rate from the end of the first round to the end of the last, so that starting up does not count."""
+    """The rate from the end of the first iteration to the end of the last, so that starting up does not count."""
     with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stdout(io.StringIO()):
         script.train(settings(script, env_id, total_timesteps=steps, run_dir=folder, eval_episodes=0, **changes))
         first, *_, last = EventAccumulator(folder).Reload().Scalars("charts/SPS")
@@ -51,7 +53,7 @@ def bare(env_id: str, steps: int) -> float:
 
 
 def make_peer(script: Any, args: Any, processes: bool = False) -> Any:
-    """The same algorithm in Stable-Baselines3 or sb3-contrib, with the same batches, passes and widths."""
+    """The same algorithm in Stable-Baselines3 or sb3-contrib, with the same batches, epochs and widths."""
     import sb3_contrib as contrib
     import stable_baselines3 as sb3
     from stable_baselines3.common.env_util import make_vec_env
@@ -81,7 +83,7 @@ def make_peer(script: Any, args: Any, processes: bool = False) -> Any:
 
 def theirs(script: Any, env_id: str, steps: int, processes: bool = False) -> float:
     torch.set_num_threads(1)
-    model = make_peer(script, settings(script, env_id), processes).learn(1)  # the first round
+    model = make_peer(script, settings(script, env_id), processes).learn(1)  # the first iteration
     first, start = model.num_timesteps, time.perf_counter()
     model.learn(steps - first, reset_num_timesteps=False)
     seconds = time.perf_counter() - start
@@ -89,48 +91,65 @@ def theirs(script: Any, env_id: str, steps: int, processes: bool = False) -> flo
     return (model.num_timesteps - first) / seconds
 
 
-def theirs_at_best(env_id: str, steps: int) -> float:
-    """PPO's rate with the faster of its vector envs: all copies in one process, or each in its own."""
-    return max(theirs(ppo, env_id, steps, processes) for processes in (False, True))
+def theirs_at_best(script: Any, env_id: str, steps: int) -> float:
+    """The peer's rate with the faster of its vector envs: all copies in one process, or each in its own."""
+    return max(theirs(script, env_id, steps, processes) for processes in (False, True))
 
 
-def versus(script: Any, env_id: str, steps: int, **changes: Any) -> tuple[Callable, Callable]:
-    return partial(ours, script, env_id, steps, **changes), partial(theirs, script, env_id, steps)
+class Race(NamedTuple):
+    """Two ways to do the same work. Each side gives its steps a second."""
+
+    script: str  # whose code decides whether a result is stale
+    work: str
+    against: str
+    one: Callable[[], float]
+    other: Callable[[], float]
 
 
-OUR_PPO = partial(ours, ppo)
-PPO_HOPPER = partial(OUR_PPO, HOPPER, 40_960)
-# name: the work, what it is set against, and the two sides
-RACES: dict[str, tuple[str, str, Callable, Callable]] = {
-    "bare": ("`ppo.py`, Hopper", "the bare simulator", PPO_HOPPER, partial(bare, HOPPER, 40_960)),
-    **{
-        f"ppo-{env}": (
-            f"`ppo.py`, {env}",
-            "SB3",
-            partial(OUR_PPO, env_id, 122_880),
-            partial(theirs_at_best, env_id, 122_880),
-        )
-        for env, env_id in (("Hopper", HOPPER), ("Ant", ANT))
-    },
-    "ppo-CartPole": ("`ppo.py`, CartPole", "SB3", *versus(ppo, CARTPOLE, 122_880)),
-    **{
-        f"{name}-{env}": (f"`{name}.py`, {env}", peer, *versus(script, env_id, steps))
-        for name, script, peer in (("a2c", a2c, "SB3"), ("trpo", trpo, "sb3-contrib"))
-        for env, env_id, steps in (("Hopper", HOPPER, 40_960), ("CartPole", CARTPOLE, 61_440))
-    },
-    "ppo_lstm": ("`ppo_lstm.py`, CartPole", "sb3-contrib", *versus(ppo_lstm, CARTPOLE, 6144)),
-    "sac": ("`sac.py`, Hopper", "SB3", *versus(sac, HOPPER, 2000, learning_starts=0)),
-    "envpool": ("`ppo.py --vector envpool`, Hopper", "`sync`", partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER),
+def versus(script: Any, env_id: str, steps: int, **changes: Any) -> Race:
+    """A script against its peer. CartPole's steps are too quick to gain from processes."""
+    name = script.__name__.rpartition(".")[2]
+    peer = "sb3-contrib" if script in (trpo, ppo_lstm) else "SB3"
+    one = partial(ours, script, env_id, steps, **changes)
+    other = partial(theirs if env_id == CARTPOLE else theirs_at_best, script, env_id, steps)
+    return Race(name, f"`{name}.py`, {common.env_name(env_id)}", peer, one, other)
+
+
+PPO_HOPPER = partial(ours, ppo, HOPPER, 40_960)
+RACES = {
+    "ppo-Hopper": versus(ppo, HOPPER, 40_960),
+    "ppo-Ant": versus(ppo, ANT, 20_480),
+    "ppo-CartPole": versus(ppo, CARTPOLE, 81_920),
+    "a2c-Hopper": versus(a2c, HOPPER, 20_480),
+    "a2c-Ant": versus(a2c, ANT, 20_480),
+    "a2c-CartPole": versus(a2c, CARTPOLE, 81_920),
+    "trpo-Hopper": versus(trpo, HOPPER, 40_960),
+    "trpo-Ant": versus(trpo, ANT, 20_480),
+    "trpo-CartPole": versus(trpo, CARTPOLE, 81_920),
+    "ppo_lstm": versus(ppo_lstm, CARTPOLE, 20_480),
+    "sac-Hopper": versus(sac, HOPPER, 1000, learning_starts=0),
+    "sac-Ant": versus(sac, ANT, 1000, learning_starts=0),
+    "bare": Race("ppo", "`ppo.py`, Hopper", "one bare simulator", PPO_HOPPER, partial(bare, HOPPER, 40_960)),
+    "envpool": Race(
+        "ppo", "`ppo.py --vector envpool`, Hopper", "`sync`", partial(PPO_HOPPER, vector="envpool"), PPO_HOPPER
+    ),
 }
 
 
+def is_measured(name: str) -> bool:
+    """Whether the race has a result, from today's script."""
+    path = RESULTS / f"speed-{name}.json"
+    return path.exists() and json.loads(path.read_text("utf-8")).get("script") == script_digest(RACES[name].script)
+
+
 def main(repeats: int = 3) -> None:
-    """Time each race that has no file in benchmarks/results. The sides take turns."""
+    """Time each race whose result is missing or stale. The sides take turns."""
     versions = {name: importlib.metadata.version(name) for name in ("stable-baselines3", "sb3-contrib", "envpool")}
-    for name, (*_, one, other) in RACES.items():
-        if not (RESULTS / f"speed-{name}.json").exists():
-            rates = np.round([(one(), other()) for _ in range(repeats)], 1).tolist()
-            save(f"speed-{name}", provenance() | {"versions": versions, "rates": rates})
+    for name, race in RACES.items():
+        if not is_measured(name):
+            rates = np.round([(race.one(), race.other()) for _ in range(repeats)], 1).tolist()
+            record = {"script": script_digest(race.script), "versions": versions, "rates": rates}
+            save(f"speed-{name}", provenance() | record)
             print(name, *rates, flush=True)
 
 

@@ -180,8 +180,12 @@ def test_the_distance_that_seals_shows_is_recovered_from_the_rewards():
 
 def test_a_races_ratio_agrees_with_its_rates_and_its_range_is_over_the_turns(monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
-    Path("speed-bare.json").write_text(json.dumps({"rates": [[300, 100], [400, 400], [900, 450]]}))
+    monkeypatch.setattr(speed, "RESULTS", Path())
+    result = {"script": staleness.script_digest("ppo"), "rates": [[300, 100], [400, 400], [900, 450]]}
+    Path("speed-bare.json").write_text(json.dumps(result))
     assert report.speed().splitlines()[2].endswith("| 400, 400 | **1.00** (1.00 to 3.00) |")
+    Path("speed-bare.json").write_text(json.dumps(result | {"script": "another"}))
+    assert report.speed().splitlines()[2].endswith("| **1.00** (1.00 to 3.00)† |")
 
 
 def test_the_stopwatch_times_only_training_and_stops_at_the_goal(monkeypatch):
