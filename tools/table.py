@@ -2,6 +2,18 @@
 
 python tools/table.py runs/study/*
 python tools/table.py runs/study/* --output scores.tex
+
+A label names the script, and whatever tells its variant from the others:
+
+    ppo.py gamma=0.9                      a setting that other runs of that script on that env do not have
+    mine.py@5d41402a                      one among several versions of the code
+    ppo.py env-code=7d793037              one among several versions of the env's module
+    bc.py demos=d.npz                     the demonstrations, which are known by their content
+    ppo.py init-from=(bc.py)              began from runs of that variant, whichever their seeds
+    ppo.py resume=(ppo.py)                resumed with other settings, or extended
+    ppo.py evaluated=(checkpoint=best)    scored by --evaluate, in another way than at the end of a run
+    ppo.py trained-on=(Hopper-v4)         scored on another env
+    ppo.py steps=4096                     scored at another step than otherwise equal runs
 """
 
 import itertools
