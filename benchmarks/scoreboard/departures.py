@@ -153,15 +153,6 @@ GAIL = (  # besides those of ppo.py
         OURS,
         flags="--reward absorbing",
     ),
-    Departure(
-        "terminal-weight",
-        "That state is scaled by the fraction of the expert's episodes that terminate",
-        OURS,
-        diff="""@@ Discriminator.fit
--        self.w = float(demos.terminated.sum() / len(demos.ends))
-+        self.w = 1.0
-""",
-    ),
     Departure("gradient-penalty", "A penalty on its slope keeps D smooth", f"after {DAC}", "--gradient-penalty 0"),
     Departure("discriminator-steps", "D takes several steps per iteration", OURS, flags="--disc-steps 1"),
     Departure(

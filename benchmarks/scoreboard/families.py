@@ -131,6 +131,9 @@ IMITATION = Family(  # 1 is the demonstrations' score
         reaching("reach", "term precise", "Reach", f"{steps(60)} --demos @reach --num-demos 4"),
         reaching("fetch", "term discrete ends images", "Fetch", f"{steps(50)} --demos @fetch"),
         Task("hopper-alone", "alone locomotion", "Hopper-v4", f"{steps(150)} {ALONE}", 18, 3683, episodes=10),
+        Task(
+            "thinned-alone", "alone locomotion", "Hopper-v4", f"{steps(150)} {THINNED} {ALONE}", 18, 3683, episodes=10
+        ),
         Task("acrobot-alone", "alone discrete ends", "Acrobot-v1", f"{steps(80)} --demos @pump {ALONE}", -500, -82),
         reaching("dock-alone", "alone ends", "Dock", f"{steps(80)} --demos @moor {ALONE}"),
         Task("hopper-clone", "term clone", "Hopper-v4", steps(50), 18, 3683, episodes=10, start="bc"),
