@@ -23,7 +23,7 @@ from benchmarks.patching import after_each_iteration
 from benchmarks.speed import settings
 from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
-from plainrl import common
+from plainrl import common, support
 
 # name: the goal, the peer, and the seeds
 CONTESTS = {
@@ -56,7 +56,7 @@ def stable_baselines(goal: float, limit: float, seed: int) -> dict[str, Any]:
     model = PPO("MlpPolicy", envs, seed=seed, device="cpu")
     with (watch := Stopwatch(goal, limit, "{}")):
         while model.num_timesteps < 1_000_000:
-            model.learn(1, reset_num_timesteps=False)  # one round
+            model.learn(1, reset_num_timesteps=False)  # one iteration
             watch.check(model.num_timesteps, lambda x: model.predict(envs.normalize_obs(x), deterministic=True)[0])
     return watch.result
 
@@ -68,7 +68,7 @@ def imitation(python: str, goal: float, limit: float, seed: int, **task: str) ->
 
 
 def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.executable, limit: float = 400) -> None:
-    """Two runs at a time, with a thread each.
+    """Two runs at a time, with a core each.
 
     Args:
         name: the contest
@@ -76,7 +76,7 @@ def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.e
         limit: the seconds that a peer's run is given; a run stopped there has only a lower bound
     """
     (*_, seeds), record = CONTESTS[name], provenance()
-    with tempfile.TemporaryDirectory() as folder, ProcessPoolExecutor(2) as pool:
+    with tempfile.TemporaryDirectory() as folder, support.cores.shared_among(2), ProcessPoolExecutor(2) as pool:
         goal = 3000.0
         task: dict[str, Any] = {}
         peer: Any = stable_baselines

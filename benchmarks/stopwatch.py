@@ -16,7 +16,7 @@ SEALS = '{"terminate_when_unhealthy": false, "exclude_current_positions_from_obs
 
 
 class Stopwatch(contextlib.suppress):
-    """Train inside `with`, and call `check` after each round. It ends the training at the goal or the limit."""
+    """Train inside `with`, and call `check` after each iteration. It ends the training at the goal or the limit."""
 
     def __init__(self, goal: float, limit: float, env_kwargs: str, env_id: str = HOPPER, every: int = 8192) -> None:
         super().__init__(StopIteration)
