@@ -138,6 +138,7 @@ IMITATION = Family(  # 1 is the demonstrations' score
         reaching("dock-alone", "alone ends", "Dock", f"{steps(80)} --demos @moor {ALONE}"),
         Task("hopper-clone", "term clone", "Hopper-v4", steps(50), 18, 3683, episodes=10, start="bc"),
         reaching("dock-clone", "term clone ends", "Dock", f"{steps(60)} {FOUR_DOCKINGS}", f"bc {FOUR_DOCKINGS}"),
+        reaching("fetch-long", "long", "Fetch", f"{steps(150)} --demos @fetch"),  # a CNN overfits only with time
     ),
     unseen=(
         Task("pusher", "term precise", "Pusher-v5", f"{steps(80)} --demos @pusher", -149, -29),
