@@ -143,7 +143,7 @@ EXPERIMENTS = {
     },
     **{f"beside-{name}": Experiment(f"ppo {flags}") for name, flags in BESIDE_SB3.items()},
     **{f"beside-{name}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}") for name, flags in BESIDE_SB3.items()},
-    "atari-pong": Experiment(f"ppo {PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
+    "atari-pong": Experiment(f"ppo {PONG} --update-epochs 3 --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
     **{
         f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success", seeds=(1,))
@@ -193,6 +193,7 @@ EXPERIMENTS = {
     **with_cloning("gail-reach", Experiment(f"gail {REACH}", "success")),
     **with_cloning("gail-double", imitating(DOUBLE)),
     **with_cloning("gail-fetch", Experiment(f"gail {FETCH}", "success")),
+    "gail-fetch-gentle": Experiment(f"gail {FETCH} --target-kl 0.03 --disc-steps 4", "success"),
     **{
         f"unaided-{env.lower()}": imitating(
             f"--env-id {env}-v4 {THINNED} --bc-coef 0 --total-timesteps {steps}"
