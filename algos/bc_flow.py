@@ -61,7 +61,7 @@ def linear(inputs: int, outputs: int, gain: float = math.sqrt(2)) -> nn.Linear:
 
 
 def make_cnn(shape: tuple[int, int, int], width: int) -> nn.Sequential:
-    """An image [B, C, H, W] to features [B, width]. H and W shrink to an eighth, with larger first strides if large."""
+    """An image [B, C, H, W] to features [B, width]. H and W shrink to an eighth, sooner in a large image."""
     strides = (4, 2, 1) if min(shape[1:]) >= 32 else (2, 2, 2)
     layers = nn.Sequential()
     for inputs, outputs, stride in zip((shape[0], 16, 32), (16, 32, 32), strides):

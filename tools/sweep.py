@@ -28,6 +28,12 @@ def sweep(
 ) -> None:
     """Run each command with each seed, unless that run has finished and is still current. One that was stopped goes on.
 
+    A cluster's workers are sent the scripts, the local modules that they import, and any file that a command names by
+    a relative path, up to 1 GB a run. They must be able to read any absolute path, such as that of demonstrations
+    inherited by --init-from. If you use an installed plainrl, install it there too. Checkpoints, curves and recordings
+    come back as they are made. A lost run goes on from its last checkpoint, and fails if it loses three workers with
+    no checkpoint between.
+
     Args:
         commands: each a script and its flags, in quotes. {seed} in a flag stands for the seed
         seeds: given to each command as --seed
