@@ -340,7 +340,7 @@ def test_a_peer_takes_as_many_steps_and_updates_as_we_do(script, monkeypatch):
     args, updates, step = script.Args(**tiny(script, env_id="Pendulum-v1", update_ratio=0.5)), [], torch.optim.Adam.step
     monkeypatch.setattr(torch.optim.Adam, "step", lambda *x: updates.append(1) or step(*x))
     script.train(args)
-    # For each of its critic's steps, the peer's SAC takes two more, for the policy and α. Ours takes half of one.
-    ours = len(updates) * (2 if script is sac else 1)
+    # For each of its critic's steps, the peer's SAC takes two more, for the policy and α. Ours takes one for both.
+    ours = len(updates) * (1.5 if script is sac else 1)
     updates.clear()
     assert speed.make_peer(script, args).learn(32).num_timesteps == 32 and len(updates) == ours

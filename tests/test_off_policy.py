@@ -188,13 +188,13 @@ def test_the_units_of_the_rewards_change_nothing(factor, monkeypatch):
 
 
 @soft
-def test_the_policy_waits_for_a_new_critic_and_then_learns_at_every_second_update(script, monkeypatch):
+def test_the_policy_waits_for_a_new_critic_and_then_learns_at_every_update(script, monkeypatch):
     updates, actor_loss = [], script.actor_loss
     monkeypatch.setattr(
         script, "actor_loss", lambda agent, *x: updates.append(int(agent.critic.updates)) or actor_loss(agent, *x)
     )
     agent, _ = train(script, update_ratio=0.5, critic_warmup=10)
-    assert updates == [12, 14, 16]
+    assert updates == [11, 12, 13, 14, 15, 16]
     for network in agent.critic.networks:
         lengths = torch.cat([network[1].weight.norm(dim=1), network[4].weight.norm(dim=1)])
         assert lengths.tolist() == pytest.approx([1] * 16)

@@ -262,15 +262,6 @@ SAC = (
 """,
     ),
     Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
-    Departure(
-        "policy-delay",
-        "The policy learns at every second update",
-        "Fujimoto et al. 2018",
-        diff="""@@ update
--    if updates > args.critic_warmup and updates % POLICY_DELAY == 0:
-+    if updates > args.critic_warmup:
-""",
-    ),
     Departure("annealing", "The learning rate falls to zero", XQC, flags="--no-anneal-lr"),
 )
 
