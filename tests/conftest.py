@@ -1,4 +1,5 @@
 import os
+import signal
 from unittest import mock
 
 import pytest
@@ -8,6 +9,11 @@ from tensorboard.summary.writer import event_file_writer
 
 def pytest_addoption(parser):
     parser.addoption("--slow", action="store_true", help="also run the slow checks, as CI does")
+
+
+def pytest_configure():
+    """A shell's background job ignores Ctrl-C, and the processes to which tests send it would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(config, items):

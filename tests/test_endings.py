@@ -44,11 +44,9 @@ def demonstrate(terminated, cut=0):
 
 @each([gail, gail_sac])
 @pytest.mark.parametrize(
-    ("reward", "terminated", "cut", "state"), [("endings", 4, 0, -4), ("endings", 1, 3, -1), ("absorbing", 4, 0, 0)]
+    ("reward", "terminated", "cut", "state"), [("endings", 4, 0, -4), ("endings", 1, 3, -4), ("absorbing", 4, 0, 0)]
 )
-def test_an_absorbing_state_keeps_a_fraction_of_the_terminal_state_and_no_action(
-    script, reward, terminated, cut, state
-):
+def test_an_absorbing_state_keeps_the_terminal_state_and_no_action(script, reward, terminated, cut, state):
     agent, _ = train(script, **FORK, demos=demonstrate(terminated, cut), total_timesteps=0)
     last = torch.tensor([[-4, 0.5, 0]])
     assert script.absorbing_states(agent.discriminator, last, script.Args(reward=reward)).tolist() == [[state, 0, 10]]
