@@ -3,7 +3,6 @@
 python -m benchmarks.report
 """
 
-import fnmatch
 import json
 import re
 from typing import Any
@@ -327,12 +326,12 @@ def fill(text: str) -> str:
 
 
 def plot(file: str, panels: dict[str, str], columns: int) -> None:
-    """Learning curves. `panels` maps each title to the pattern of its experiments' names."""
+    """Learning curves. `panels` maps each title to a regular expression for its experiments' names."""
     from_scratch = [name for name, x in EXPERIMENTS.items() if "--init-from" not in x.command]
     trained = [name for name in from_scratch if any(result["curve"] for result in load(name))]
     drawn: dict[str, dict[str, list[np.ndarray]]] = {}
     for title, pattern in panels.items():
-        for name in fnmatch.filter(trained, pattern):
+        for name in filter(re.compile(pattern).fullmatch, trained):
             label = LABELS.get(name.split("-")[-1], f"{name.split('-')[0]}.py")
             drawn.setdefault(title, {})[label] = [np.array(result["curve"]) for result in load(name)]
     draw(drawn, "training return", columns).savefig(ROOT / "docs" / file, dpi=100)
@@ -379,15 +378,15 @@ def plot_dog() -> None:
 def main() -> None:
     for page in PAGES:
         page.write_text(fill(page.read_text("utf-8")), "utf-8")
-    plot("mujoco.png", {f"{env}-v4": f"*-{env.lower()}" for env in MUJOCO}, 3)
+    plot("mujoco.png", {f"{env}-v4": f"(ppo|trpo|a2c|sac)-{env.lower()}" for env in MUJOCO}, 3)
     imitation = {f"{env}-v4": env.lower() for env in MUJOCO[:4]} | {
         "Hopper-v4, CILO's expert": "cilo",
         "Pillar": "pillar",
     }
-    plot("imitation.png", {title: f"gail-{name}*" for title, name in imitation.items()}, 3)
+    plot("imitation.png", {title: f"gail-{name}.*" for title, name in imitation.items()}, 3)
     memory = {"RepeatPreviousEasy": "repeat", "PositionOnlyCartPoleEasy": "position", "PendulumNoVelocity": "pendulum"}
     memory |= {"MemoryS9": "minigrid", "MazeS2": "maze", "CartPoleNoVelocity": "cartpole"}
-    plot("memory.png", {title: f"*po_lstm-{name}*" for title, name in memory.items()}, 3)
+    plot("memory.png", {title: f"(ppo|trpo)_lstm-{name}.*" for title, name in memory.items()}, 3)
     plot_curves()
     plot_dog()
 
