@@ -262,7 +262,6 @@ SAC = (
 """,
     ),
     Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
-    Departure("annealing", "The learning rate falls to zero", XQC, flags="--no-anneal-lr"),
 )
 
 DEPARTURES: dict[str, tuple[Departure, ...]] = {
