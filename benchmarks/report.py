@@ -14,7 +14,7 @@ from plainrl.support.study.intervals import interquartile_mean, interval_of_inte
 from benchmarks import curves, scripted, staleness
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
 from benchmarks.scoreboard.tables import departures, family, trials
-from benchmarks.sooner import CONTESTS
+from benchmarks.sooner import CONTESTS, digest_of
 from benchmarks.speed import RACES, is_measured
 from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
 from plainrl import common
@@ -229,6 +229,11 @@ def timing(run: dict[str, Any]) -> str:
     return f"{run['seconds']:,.0f}" if run["reached"] else f"over {run['seconds']:,.0f} (best {run['best']:,.0f})"
 
 
+def contest_mark(name: str) -> str:
+    result = json.loads((RESULTS / f"sooner-{name}.json").read_text("utf-8"))
+    return "" if result.get("script") == digest_of(name) else STALE
+
+
 def sooner() -> str:
     """A run that did not reach the goal counts as endless if it is ours, and as ending there if it is the peer's."""
     rows = []
@@ -240,7 +245,7 @@ def sooner() -> str:
             exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in theirs])
             ratio = float(bound / np.median([x["seconds"] if x["reached"] else np.inf for x in ours]))
             verdict = f"{ratio:.1f}" if exact else f"over {ratio:.1f}" if ratio else "unknown"
-            rows.append([work, cells[0], against, cells[1], verdict])
+            rows.append([work, cells[0], against, cells[1], verdict + contest_mark(name)])
     missing = ", ".join(f"`{name}`" for name in CONTESTS if not (RESULTS / f"sooner-{name}.json").exists())
     header = "work, seconds by seed, against, its seconds, ratio of the medians"
     return table(header, rows) + f"\n\nNot measured: {missing}." * bool(missing)
@@ -251,7 +256,8 @@ def seconds(contest: str, side: str) -> str:
     runs = json.loads((RESULTS / f"sooner-{contest}.json").read_text("utf-8"))[side]
     bound = np.median([x["seconds"] for x in runs])
     exact = bound == np.median([x["seconds"] if x["reached"] else np.inf for x in runs])
-    return f"{bound:.0f}" if exact else f"over {int(bound)}"
+    median = f"{bound:.0f}" if exact else f"over {int(bound)}"
+    return median + contest_mark(contest)
 
 
 def handover() -> str:

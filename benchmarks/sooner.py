@@ -21,6 +21,7 @@ from algos import gail, ppo
 from benchmarks import hopper_demos
 from benchmarks.patching import after_each_iteration
 from benchmarks.speed import settings
+from benchmarks.staleness import script_digest
 from benchmarks.stopwatch import HOPPER, SEALS, Stopwatch
 from benchmarks.sweep import ROOT, provenance, random_return, save
 from plainrl import common, support
@@ -31,6 +32,11 @@ CONTESTS = {
     "gail": ("`gail.py` to 0.9 normalised, from 4 episodes", "imitation's GAIL", (1, 2, 3)),
     "gail-seals": ("`gail.py` to the same return on seals/Hopper-v1", "imitation's GAIL", (1, 2, 3)),
 }
+
+
+def digest_of(name: str) -> str:
+    """Of today's code of the script that is timed in this contest."""
+    return script_digest(name.removesuffix("-seals"))
 
 
 def ours(name: str, goal: float, seed: int, **changes: Any) -> dict[str, Any]:
@@ -75,7 +81,8 @@ def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.e
         peer_python: a Python that has the imitation library
         limit: the seconds that a peer's run is given; a run stopped there has only a lower bound
     """
-    (*_, seeds), record = CONTESTS[name], provenance()
+    *_, seeds = CONTESTS[name]
+    record = provenance() | {"script": digest_of(name)}
     with tempfile.TemporaryDirectory() as folder, support.cores.shared_among(2), ProcessPoolExecutor(2) as pool:
         goal = 3000.0
         task: dict[str, Any] = {}

@@ -113,7 +113,10 @@ def test_each_rows_command_parses_and_the_page_says_where_its_inputs_come_from()
 def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, ratio, monkeypatch):
     monkeypatch.setattr(report, "RESULTS", Path())
     runs = [[{"seconds": abs(x), "reached": x > 0, "best": 9} for x in side] for side in (ours, theirs)]
-    Path("sooner-ppo.json").write_text(json.dumps(dict(zip(("ours", "theirs"), runs))))
+    result = dict(zip(("ours", "theirs"), runs))
+    Path("sooner-ppo.json").write_text(json.dumps(result | {"script": staleness.script_digest("a2c")}))
+    assert report.sooner().splitlines()[2].endswith("† |") and report.seconds("ppo", "ours").endswith("†")
+    Path("sooner-ppo.json").write_text(json.dumps(result | {"script": staleness.script_digest("ppo")}))
     assert report.sooner().splitlines()[2].endswith(ratio)
     assert report.seconds("ppo", "theirs") == ("over 7" if theirs[1] < 0 else "10")
 
