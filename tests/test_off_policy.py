@@ -97,39 +97,55 @@ def test_a_target_network_moves_a_fraction_of_the_way(script):
 
 def fixed_agent(script, monkeypatch):
     """Everywhere, the critics are sure of 2 and 3, and their targets of 4 and 1. α is 0.5, and log π is -2."""
-    agent, _, args = build(script, gamma=0.9)
+    agent, _, args = build(script, gamma=0.9, target_entropy_scale=0.5)
     agent.log_alpha.data.fill_(np.log(0.5))
     for critic, values in ((agent.critic, [2, 3]), (agent.critic_target, [4, 1])):
         for network, value in zip(critic.networks, values):
             network[-1].weight.data.zero_()
-            network[-1].bias.data = torch.where((critic.bins - value).abs() < 0.01, 0.0, -32.0)
+            if script is sac:
+                network[-1].bias.data = torch.where((critic.bins - value).abs() < 0.01, 0.0, -32.0)
+            else:
+                network[-1].bias.data.fill_(value)
     monkeypatch.setattr(script.SquashedGaussian, "sample", lambda pi: (pi.median(), 0 * pi.mean[:, 0] - 2))
     return agent, args
 
 
-@soft
-@pytest.mark.parametrize(("terminated", "truncated", "y"), [(0, 0, 2.1), (0, 1, 2.1), (1, 0, 0.3), (1, 1, 0.3)])
-def test_the_critics_target(script, terminated, truncated, y, monkeypatch):
+targets = pytest.mark.parametrize(
+    ("terminated", "truncated", "y"), [(0, 0, 2.1), (0, 1, 2.1), (1, 0, 0.3), (1, 1, 0.3)]
+)
+
+
+@targets
+def test_the_plain_critics_target(terminated, truncated, y, monkeypatch):
+    """The reward is 0.3, the lower target 1, and the entropy's bonus 1."""
+    agent, args = fixed_agent(gail_sac, monkeypatch)
+    ends = torch.tensor([[terminated], [truncated]]).bool()
+    step = gail_sac.Transitions(torch.ones(1, 3), torch.ones(1, 2), torch.ones(1, 3), torch.tensor([0.3]), *ends)
+    gail_sac.critic_loss(agent, step, args.gamma).backward()
+    assert [network[-1].bias.grad.item() for network in agent.critic.networks] == pytest.approx([2 - y, 3 - y], 1e-5)
+
+
+@targets
+def test_the_distributional_critics_target(terminated, truncated, y, monkeypatch):
     """The reward is 0.3, the lower target 1, and the entropy's bonus 1. Either y lies halfway between two bins."""
-    agent, args = fixed_agent(script, monkeypatch)
+    agent, args = fixed_agent(sac, monkeypatch)
     ends = torch.tensor([terminated, truncated]).bool().view(2, 1, 1)
     obs = torch.ones(1, 1, 3)
-    step = script.Transitions(obs, torch.ones(1, 1, 2), obs, torch.tensor([[0.3]]), *ends)
-    script.critic_loss(agent, script.make_batch(step, args.gamma)).backward()
+    step = sac.Transitions(obs, torch.ones(1, 1, 2), obs, torch.tensor([[0.3]]), *ends)
+    sac.critic_loss(agent, sac.make_batch(step, args.gamma)).backward()
     for network in agent.critic.networks:
         target = network[-1].bias.softmax(0) - network[-1].bias.grad  # a cross-entropy's gradient is p - target
         assert agent.critic.bins[target > 0.01].tolist() == pytest.approx([y - 0.1, y + 0.1])
         assert target[target > 0.01].tolist() == pytest.approx([0.5, 0.5], abs=0.01)
 
 
-@soft
-def test_a_projection_keeps_the_mean_and_gives_the_outer_bins_what_lies_beyond(script):
-    bins = torch.linspace(-5, 5, script.NUM_BINS)
+def test_a_projection_keeps_the_mean_and_gives_the_outer_bins_what_lies_beyond():
+    bins = torch.linspace(-5, 5, sac.NUM_BINS)
     probs = torch.randn(20, len(bins)).softmax(1)
     returns = 10 * torch.rand_like(probs) - 5
     returns[0] = bins
-    torch.testing.assert_close(script.project(returns, probs) @ bins, (returns * probs).sum(1))
-    beyond = script.project(torch.tensor([[-9.0, 5, 77]]), torch.tensor([[0.2, 0.3, 0.5]]))
+    torch.testing.assert_close(sac.project(returns, probs) @ bins, (returns * probs).sum(1))
+    beyond = sac.project(torch.tensor([[-9.0, 5, 77]]), torch.tensor([[0.2, 0.3, 0.5]]))
     assert beyond[0].tolist() == pytest.approx([0.2] + [0] * (len(bins) - 2) + [0.8])
 
 
@@ -147,21 +163,19 @@ def test_three_rewards_are_summed_but_never_past_an_episodes_end(length, after_t
     assert rows[:, 3].tolist() == [0.125, *(after_the_end or [0.125, 0.25, 0.5])]
 
 
-@soft
-def test_the_largest_discounted_sum_of_one_episode_is_scaled_to_four(script):
+def test_the_largest_discounted_sum_of_one_episode_is_scaled_to_four():
     rewards = torch.tensor([[-4.0, 1], [-6, 1], [-7, 1]])
     ended = torch.tensor([[0, 0], [1, 0], [0, 0]]).bool()
-    rollout = script.Transitions(None, None, None, rewards, ended, torch.zeros_like(ended))
-    scaler = script.RewardScaler(2, 0.5)
+    rollout = sac.Transitions(None, None, None, rewards, ended, torch.zeros_like(ended))
+    scaler = sac.RewardScaler(2, 0.5)
     scaler.update(rollout)
     assert scaler(rollout).rewards.equal(rewards / 2)  # the first env's sums are -4, -8 and -7
 
 
-@soft
-def test_a_steady_rewards_value_fits_the_bins_however_short_the_time_limit(script):
+def test_a_steady_rewards_value_fits_the_bins_however_short_the_time_limit():
     always = torch.ones(300, 1, dtype=torch.bool)
-    rollout = script.Transitions(None, None, None, torch.ones(300, 1), terminated=~always, truncated=always)
-    scaler = script.RewardScaler(1, 0.9)
+    rollout = sac.Transitions(None, None, None, torch.ones(300, 1), terminated=~always, truncated=always)
+    scaler = sac.RewardScaler(1, 0.9)
     scaler.update(rollout)
     assert scaler(rollout).rewards[0].item() / (1 - 0.9) == pytest.approx(4, rel=1e-4)
 
@@ -193,8 +207,12 @@ def test_the_policy_waits_for_a_new_critic_and_then_learns_at_every_update(scrip
     monkeypatch.setattr(
         script, "actor_loss", lambda agent, *x: updates.append(int(agent.critic.updates)) or actor_loss(agent, *x)
     )
-    agent, _ = train(script, update_ratio=0.5, critic_warmup=10)
+    train(script, update_ratio=0.5, critic_warmup=10)
     assert updates == [11, 12, 13, 14, 15, 16]
+
+
+def test_the_weights_of_a_trained_critics_hidden_units_have_length_one():
+    agent, _ = train(sac)
     for network in agent.critic.networks:
         lengths = torch.cat([network[1].weight.norm(dim=1), network[4].weight.norm(dim=1)])
         assert lengths.tolist() == pytest.approx([1] * 16)
@@ -238,15 +256,14 @@ def test_either_soft_script_starts_from_the_other(script):
 def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     discs, errors, update_discriminator = [], [], gail_sac.update_discriminator
 
-    def check(scaler, steps):
-        batch = gail_sac.Transitions(*(x[0] for x in steps))
+    def check(agent, optimizers, batch, args):
         rows = discs[0].encode(batch.obs, batch.actions)
         endings = torch.cat([rows[:, :3], torch.tensor([0, 0, 10]).expand(len(rows), -1)], 1)
         errors.append(batch.rewards - discs[0](rows) - 9 * discs[0](endings) * batch.terminated)
-        return steps
+        return {}
 
     monkeypatch.setattr(gail_sac, "update_discriminator", lambda *x: discs.append(x[0]) or update_discriminator(*x))
-    monkeypatch.setattr(gail_sac.RewardScaler, "forward", check)
+    monkeypatch.setattr(gail_sac, "update", check)
     train(gail_sac, gamma=0.9, total_timesteps=64, disc_learning_rate=0.1)
     assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
 
@@ -270,7 +287,7 @@ def replayed(monkeypatch, terminations, **settings):
     monkeypatch.setattr(gail_sac, "update", lambda agent, optimizers, batch, *_: batches.append(batch) or {})
     env = toy("Counter", length=3, continuous=True)
     train(gail_sac, **env, demos="d.npz", batch_size=40, update_ratio=1, **settings)
-    return torch.cat([torch.cat([x.obs, x.actions, x.next_obs, x.discounts[:, None] == 0], 1) for x in batches])
+    return torch.cat([torch.cat([x.obs, x.actions, x.next_obs, x.terminated[:, None]], 1) for x in batches])
 
 
 @pytest.mark.parametrize("share", [0, 0.25, 1])
@@ -300,4 +317,4 @@ def test_demonstrations_with_no_known_outcome_leave_the_whole_batch_to_the_polic
     replay = gail_sac.Replay(9, 1, 1)
     replay.add(play(gail_sac, agent, envs, 1))
     batch = gail_sac.mixed_steps(replay, gail_sac.demonstration_steps(demos, "cpu"), args)
-    assert batch.obs.tolist() == [[[0]] * 8]
+    assert batch.obs.tolist() == [[0]] * 8
