@@ -19,7 +19,7 @@ GAIL = {"gail", "gail_lstm"}
 BOUNDED = {"a2c", "trpo", "ppo", "trpo_lstm", "ppo_lstm"}  # their loss reads the action bounds
 VARIANTS = {  # definition: the sets of scripts whose copy differs from the others'
     # They carry the LSTM's state, or read the trunk's features.
-    **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic", "expert_data"], [RECURRENT]),
+    **dict.fromkeys(["Rollout", "approx_kl", "update_policy", "update_critic"], [RECURRENT]),
     **dict.fromkeys(["Batch", "make_batch", "ppo_loss", "cloning_loss"], [RECURRENT, GAIL, CLONES, OFF_POLICY]),
     "Trunk": [CLONES],
     # Other kinds of policy.
@@ -30,6 +30,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     "Agent": [RECURRENT, OFF_POLICY, {"sac"}, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
     "update": [RECURRENT, OFF_POLICY, {"sac"}, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # some take one step
     # gail_sac.py has Mixup, rewards steps as it replays them, and has no discrete or out-of-bounds actions.
+    "expert_data": [RECURRENT, OFF_POLICY],
     "discriminator_loss": [OFF_POLICY],
     "relabel": [RECURRENT, OFF_POLICY],
     "Discriminator": [RECURRENT, OFF_POLICY],

@@ -268,6 +268,20 @@ def test_replayed_steps_are_rewarded_by_the_current_discriminator(monkeypatch):
     assert len(errors) == 8 and torch.cat(errors).abs().max() < 1e-4
 
 
+@pytest.mark.parametrize(("length", "copies"), [(2, 1), (20, 4), (2000, 200)])
+def test_both_sides_get_a_copy_of_an_absorbing_state_for_every_five_of_the_experts_steps(length, copies, monkeypatch):
+    """Either side's episodes terminate, and the policy's take 4 steps."""
+    last = np.arange(2 * length) % length == length - 1
+    steps = np.random.default_rng(0).random((2 * length, 1))
+    np.savez("d.npz", observations=steps, actions=steps, terminations=last, truncations=np.zeros_like(last))
+    sides = []
+    monkeypatch.setattr(gail_sac, "update_discriminator", lambda disc, optimizer, *given: sides.append(given) or {})
+    env = toy("Counter", length=4, continuous=True)
+    train(gail_sac, **env, demos="d.npz", disc_steps=1, disc_batch_size=100_000, total_timesteps=16)
+    expert, policy = (int((side[:, -1] == 10).sum()) / 100_000 for side in sides[0][:2])
+    assert expert == pytest.approx(copies / length, rel=0.4) and policy == pytest.approx(copies / 4, rel=0.05)
+
+
 def test_mixup_labels_a_blend_with_the_experts_share_in_it():
     seen = []  # the first value of a row is 1 on the expert's side and 0 on the policy's, so it is a blend's label
     expert, policy = (torch.stack([torch.full([500], side), torch.randn(500)], 1) for side in (1.0, 0.0))
