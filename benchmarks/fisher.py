@@ -10,6 +10,7 @@ import torch
 import tyro
 
 from algos import trpo
+from benchmarks.staleness import script_digest
 from benchmarks.sweep import provenance, save
 from plainrl import common
 
@@ -30,7 +31,8 @@ def milliseconds(env_id: str) -> list[float]:
 
 
 def main() -> None:
-    record = provenance() | {"milliseconds": {env_id: milliseconds(env_id) for env_id in ("Hopper-v4", "CartPole-v1")}}
+    record = provenance() | {"script": script_digest("trpo")}
+    record["milliseconds"] = {env_id: milliseconds(env_id) for env_id in ("Hopper-v4", "CartPole-v1")}
     save("fisher", record)
 
 

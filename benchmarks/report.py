@@ -13,8 +13,9 @@ from plainrl.support.study.intervals import interquartile_mean, interval_of_inte
 
 from benchmarks import curves, scripted, staleness
 from benchmarks.experiments import EXPERIMENTS, EXPERTS, MUJOCO, PUBLISHED, Experiment
+from benchmarks.resources import script_of
 from benchmarks.scoreboard.tables import departures, family, trials
-from benchmarks.sooner import CONTESTS, digest_of
+from benchmarks.sooner import CONTESTS, timed_script
 from benchmarks.speed import RACES, is_measured
 from benchmarks.sweep import RESULTS, ROOT, humanoid_distance, random_return
 from plainrl import common
@@ -229,9 +230,14 @@ def timing(run: dict[str, Any]) -> str:
     return f"{run['seconds']:,.0f}" if run["reached"] else f"over {run['seconds']:,.0f} (best {run['best']:,.0f})"
 
 
+def timing_mark(result: dict[str, Any], script: str) -> str:
+    """STALE if this script has changed since the result was measured."""
+    return "" if result.get("script") == staleness.script_digest(script) else STALE
+
+
 def contest_mark(name: str) -> str:
     result = json.loads((RESULTS / f"sooner-{name}.json").read_text("utf-8"))
-    return "" if result.get("script") == digest_of(name) else STALE
+    return timing_mark(result, timed_script(name))
 
 
 def sooner() -> str:
@@ -283,30 +289,36 @@ def practice() -> str:
     return table("command, measure, the clone (by seed), after GAIL", rows)
 
 
+def resource_rows(name: str, result: dict[str, Any]) -> list[list[str]]:
+    """What one of resources.py's results says."""
+    if name == "loading":
+        (few, short), (many, long) = result["seconds"].items()
+        return [[f"seconds to load {int(few):,} and {int(many):,} rows", f"{short}, {long}", f"{long / short:.1f}"]]
+    if name == "peak":
+        return [["the README's first command: peak MB", f"{result['megabytes']:.0f}", ""]]
+    if name == "scaling":
+        return [
+            [f"`gail.py`: {unit}, and with ten times the {what}", f"{small}, {large}", f"{large / small:.1f}"]
+            for what, pairs in result["tenfold"].items()
+            for unit, (small, large) in pairs.items()
+        ]
+    early, late = result["megabytes"][0], result["megabytes"][-1]
+    label = f"`{name}.py`: resident MB in the first and last tenth of {result['steps']:,} steps"
+    return [[label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}"]]
+
+
 def resources() -> str:
     rows = []
     for path in sorted(RESULTS.glob("resources-*.json")):
-        result, name = json.loads(path.read_text("utf-8")), path.stem.removeprefix("resources-")
-        if name == "loading":
-            (few, short), (many, long) = result["seconds"].items()
-            label = f"seconds to load {int(few):,} and {int(many):,} rows"
-            rows.append([label, f"{short}, {long}", f"{long / short:.1f}"])
-        elif name == "peak":
-            peak = result["megabytes"]
-            rows.append(["the README's first command: peak MB", f"{peak:.0f}", ""])
-        elif name == "scaling":
-            for what, pairs in result["tenfold"].items():
-                for unit, (small, large) in pairs.items():
-                    label = f"`gail.py`: {unit}, and with ten times the {what}"
-                    rows.append([label, f"{small}, {large}", f"{large / small:.1f}"])
-        else:
-            early, late = result["megabytes"][0], result["megabytes"][-1]
-            label = f"`{name}.py`: resident MB in the first and last tenth of {result['steps']:,} steps"
-            rows.append([label, f"{early:.0f}, {late:.0f}", f"{late / early:.3f}"])
+        name = path.stem.removeprefix("resources-")
+        result = json.loads(path.read_text("utf-8"))
+        for label, measured, ratio in resource_rows(name, result):
+            rows.append([label, measured + timing_mark(result, script_of(name)), ratio])
     for path in RESULTS.glob("fisher.json"):
-        for name, (kl, matrix) in json.loads(path.read_text("utf-8"))["milliseconds"].items():
+        result = json.loads(path.read_text("utf-8"))
+        for name, (kl, matrix) in result["milliseconds"].items():
             label = f"{name}: ms for a solve with `--fisher kl` and `matrix`"
-            rows.append([label, f"{kl}, {matrix}", f"{kl / matrix:.2f}"])
+            rows.append([label, f"{kl}, {matrix}{timing_mark(result, 'trpo')}", f"{kl / matrix:.2f}"])
     return table("what, measured, ratio", rows)
 
 

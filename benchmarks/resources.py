@@ -17,6 +17,7 @@ import numpy as np
 import tyro
 
 from algos import gail, ppo_lstm
+from benchmarks.staleness import script_digest
 from benchmarks.sweep import ROOT, provenance, save
 from plainrl import common
 
@@ -63,9 +64,9 @@ def cost(folder: str, *flags: object) -> dict[str, float]:
 
 
 def scaling(folder: str) -> dict[str, Any]:
-    """Two rounds at the default sizes, and with each size ten times as large."""
+    """Two iterations at the default sizes, and with each size ten times as large."""
 
-    def two_rounds(envs: int = 16, steps: int = 128, copies: int = 1) -> dict[str, float]:
+    def two_iterations(envs: int = 16, steps: int = 128, copies: int = 1) -> dict[str, float]:
         demos = np.load(ROOT / "algos" / "demos" / "Hopper-v4.npz")
         keys = ("observations", "actions", "rewards", "terminations", "truncations")
         tiled: Any = {key: np.concatenate([demos[key]] * copies) for key in keys}
@@ -73,8 +74,12 @@ def scaling(folder: str) -> dict[str, Any]:
         sizes = ["--num-envs", envs, "--num-steps", steps, "--total-timesteps", 2 * envs * steps]
         return cost(folder, *sizes, "--demos", f"{folder}/demos.npz", "--eval-episodes", 0)
 
-    base = two_rounds()
-    large = {"envs": two_rounds(envs=160), "batch": two_rounds(steps=1280), "demonstrations": two_rounds(copies=10)}
+    base = two_iterations()
+    large = {
+        "envs": two_iterations(envs=160),
+        "batch": two_iterations(steps=1280),
+        "demonstrations": two_iterations(copies=10),
+    }
     return {"tenfold": {what: {unit: [base[unit], x[unit]] for unit in base} for what, x in large.items()}}
 
 
@@ -82,10 +87,17 @@ def peak(folder: str) -> dict[str, Any]:
     return {"megabytes": cost(folder)["peak MB"]}
 
 
+def script_of(what: str) -> str:
+    """The script whose code this measurement is of."""
+    return "ppo_lstm" if what == "ppo_lstm" else "gail"
+
+
 def main(what: Literal["loading", "scaling", "peak", "gail", "ppo_lstm"], /) -> None:
     measures = {f.__name__: f for f in (loading, scaling, peak)}
+    record = provenance() | {"script": script_digest(script_of(what))}
     with tempfile.TemporaryDirectory() as folder:
-        save(f"resources-{what}", provenance() | (measures[what](folder) if what in measures else memory(what, folder)))
+        record |= measures[what](folder) if what in measures else memory(what, folder)
+    save(f"resources-{what}", record)
 
 
 if __name__ == "__main__":

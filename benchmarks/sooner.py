@@ -34,9 +34,9 @@ CONTESTS = {
 }
 
 
-def digest_of(name: str) -> str:
-    """Of today's code of the script that is timed in this contest."""
-    return script_digest(name.removesuffix("-seals"))
+def timed_script(name: str) -> str:
+    """Our side of this contest."""
+    return name.removesuffix("-seals")
 
 
 def ours(name: str, goal: float, seed: int, **changes: Any) -> dict[str, Any]:
@@ -82,7 +82,7 @@ def main(name: Literal["ppo", "gail", "gail-seals"], /, peer_python: str = sys.e
         limit: the seconds that a peer's run is given; a run stopped there has only a lower bound
     """
     *_, seeds = CONTESTS[name]
-    record = provenance() | {"script": digest_of(name)}
+    record = provenance() | {"script": script_digest(timed_script(name))}
     with tempfile.TemporaryDirectory() as folder, support.cores.shared_among(2), ProcessPoolExecutor(2) as pool:
         goal = 3000.0
         task: dict[str, Any] = {}

@@ -121,6 +121,22 @@ def test_a_run_that_missed_the_goal_never_counts_in_our_favour(ours, theirs, rat
     assert report.seconds("ppo", "theirs") == ("over 7" if theirs[1] < 0 else "10")
 
 
+@pytest.mark.parametrize(
+    ("file", "script", "figures", "cell"),
+    [
+        ("resources-peak", "gail", {"megabytes": 300}, "300"),
+        ("resources-ppo_lstm", "ppo_lstm", {"steps": 9, "megabytes": [200, 250, 300]}, "200, 300"),
+        ("fisher", "trpo", {"milliseconds": {"X": [6, 4]}}, "6, 4"),
+    ],
+)
+def test_time_and_memory_are_marked_once_their_script_has_changed(file, script, figures, cell, monkeypatch):
+    monkeypatch.setattr(report, "RESULTS", Path())
+    Path(f"{file}.json").write_text(json.dumps(figures | {"script": staleness.script_digest(script)}))
+    assert f"| {cell} |" in report.resources()
+    Path(f"{file}.json").write_text(json.dumps(figures | {"script": staleness.script_digest("a2c")}))
+    assert f"| {cell}† |" in report.resources()
+
+
 def test_the_sampled_return_is_read_at_nine_tenths_of_the_run(monkeypatch):
     result = {"steps": 1000, "curve": [[800, 1], [890, 2], [950, 3], [1000, 4]]}
     monkeypatch.setattr(report, "load", lambda name: [result])
