@@ -36,6 +36,7 @@ PPO_FOR_THE_DOG = "--gamma 0.97 --gae-lambda 0.9 --hidden-size 256 --init-log-st
 PPO_FOR_THE_DOG += " --critic-learning-rate 1e-3"
 ALONE_STEPS = {"Hopper": 300_000, "Walker2d": 800_000, "HalfCheetah": 500_000, "Ant": 700_000}  # with no cloning term
 PONG = f"""{TASK}Atari-v0 --env-kwargs '{{"screen_size": 42, "repeat_action_probability": 0.25}}'"""
+PPO_FOR_PONG = "--update-epochs 3 --hidden-size 256 --critic-learning-rate 1e-3"
 CAMERAS = {
     form: f"""{TASK}Camera-v0 --env-kwargs '{{"form": "{form}"}}' --total-timesteps 100000"""
     for form in ("bytes", "float", "dict", "stacked")
@@ -143,7 +144,7 @@ EXPERIMENTS = {
     },
     **{f"beside-{name}": Experiment(f"ppo {flags}") for name, flags in BESIDE_SB3.items()},
     **{f"beside-{name}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}") for name, flags in BESIDE_SB3.items()},
-    "atari-pong": Experiment(f"ppo {PONG} --update-epochs 3 --total-timesteps 2000000", episodes=50, seeds=(1,)),
+    "atari-pong": Experiment(f"ppo {PONG} {PPO_FOR_PONG} --total-timesteps 2000000", episodes=50, seeds=(1,)),
     **{f"camera-{form}": Experiment(f"ppo {flags}", "success") for form, flags in CAMERAS.items()},
     **{
         f"camera-{form}-sb3": Experiment(f"benchmarks.sb3_ppo {flags}", "success", seeds=(1,))
