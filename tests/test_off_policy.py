@@ -125,6 +125,12 @@ def test_the_plain_critics_target(terminated, truncated, y, monkeypatch):
     assert [network[-1].bias.grad.item() for network in agent.critic.networks] == pytest.approx([2 - y, 3 - y], 1e-5)
 
 
+def test_the_imitators_critic_does_not_extrapolate_without_bound():
+    torch.manual_seed(0)
+    critic, obs, actions = gail_sac.Critic(5, 32), torch.randn(64, 3), torch.randn(64, 2)
+    torch.testing.assert_close(critic(1e3 * obs, 1e3 * actions), critic(1e6 * obs, 1e6 * actions), atol=0.01, rtol=0)
+
+
 @targets
 def test_the_distributional_critics_target(terminated, truncated, y, monkeypatch):
     """The reward is 0.3, the lower target 1, and the entropy's bonus 1. Either y lies halfway between two bins."""
