@@ -151,6 +151,7 @@ EXPERIMENTS = {
         for form, flags in CAMERAS.items()
         if form != "float"  # it divides bytes by 255 itself, so the floats would give it the same pictures
     },
+    "camera-limited": Experiment(f"ppo {CAMERAS['stacked']} --target-kl 0.03", "success"),
     "camera-lstm": Experiment(f"ppo_lstm {CAMERAS['dict']}", "success"),
     "camera-clone": Experiment(f"bc {TASK}Camera-v0 --demos @approach", "success"),
     **clone_then_gail("hopper", Experiment(f"bc {HOPPER}", "normalised", episodes=50)),
