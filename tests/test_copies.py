@@ -25,9 +25,7 @@ VARIANTS = {  # definition: the sets of scripts whose copy differs from the othe
     # Other kinds of policy.
     **dict.fromkeys(["make_cnn", "ImageEncoder", "make_encoder"], [{"bc_flow"}]),  # its first weights are orthogonal
     "collect_rollout": [RECURRENT, OFF_POLICY, {"tdmpc2"}],
-    **dict.fromkeys(
-        ["make_q_network", "Critic", "critic_loss", "actor_loss"], [{"sac"}]
-    ),  # its critics are distributional
+    **dict.fromkeys(["make_q_network", "Critic", "critic_loss", "actor_loss"], [{"sac"}]),  # distributional critics
     "Agent": [RECURRENT, OFF_POLICY, {"tdmpc2"}, {"bc_flow"}, CLONES, BOUNDED],
     "update": [RECURRENT, OFF_POLICY, {"sac"}, {"tdmpc2"}, {"a2c"}, {"bc"}, {"bc_flow"}],  # some take one step
     # gail_sac.py has Mixup, rewards steps as it replays them, and has no discrete or out-of-bounds actions.
