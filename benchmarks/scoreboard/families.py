@@ -253,6 +253,8 @@ OFF_POLICY = Family(
         control("swingup", "cartpole-swingup", 30, 850),
         control("walk", "walker-walk", 40, 950),
         control("run", "cheetah-run", 50, 400),
+        # The one large body, with 38 actions. Here 1 is XQC's published score at this length.
+        Task("dog", "long", f"{OURS}dog-run-v0", steps(100), 5, 118, episodes=5),
     ),
     unseen=(
         Task("thrusters", "ends", "LunarLanderContinuous-v3", steps(40), -200, 220, episodes=20),
