@@ -262,6 +262,22 @@ SAC = (
 """,
     ),
     Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
+    Departure("target-entropy", "The target entropy is -A / 2", XQC, flags="--target-entropy-scale 1"),
+    Departure(
+        "observation-scaling",
+        "Observations are standardised",
+        BASELINES,
+        diff="""@@ Agent.policy
+-        mean, log_std = self.actor(self.obs_stats(obs)).chunk(2, -1)
++        mean, log_std = self.actor(obs).chunk(2, -1)
+@@ critic_loss
+-        obs = agent.obs_stats(torch.cat([batch.obs, batch.next_obs]))
++        obs = torch.cat([batch.obs, batch.next_obs])
+@@ actor_loss
+-    values = agent.critic.mean(agent.critic(agent.obs_stats(obs), actions))  # [2, B]
++    values = agent.critic.mean(agent.critic(obs, actions))  # [2, B]
+""",
+    ),
 )
 
 DEPARTURES: dict[str, tuple[Departure, ...]] = {
