@@ -262,7 +262,7 @@ SAC = (
 """,
     ),
     Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
-    Departure("target-entropy", "The target entropy is -A / 2", XQC, flags="--target-entropy-scale 1"),
+    Departure("target-entropy", "The target entropy is -A / 2", "Lee et al. 2025", flags="--target-entropy-scale 1"),
     Departure(
         "observation-scaling",
         "Observations are standardised",
