@@ -262,7 +262,6 @@ SAC = (
 """,
     ),
     Departure("n-step", "The target sums three rewards", "Hessel et al. 2018", flags="--n-step 1"),
-    Departure("target-entropy", "The target entropy is -A / 2", "Lee et al. 2025", flags="--target-entropy-scale 1"),
     Departure(
         "observation-scaling",
         "Observations are standardised",
@@ -278,6 +277,16 @@ SAC = (
 +    values = agent.critic.mean(agent.critic(obs, actions))  # [2, B]
 """,
     ),
+    Departure(
+        "log-alpha",
+        "The temperature's loss has log α",
+        "rlkit",
+        diff="""@@ actor_loss
+-    return loss + agent.log_alpha * (entropy - target), entropy
++    return loss + agent.log_alpha.exp() * (entropy - target), entropy
+""",
+    ),
+    Departure("critic-warmup", "The policy waits for the critic", OURS, flags="--critic-warmup 0"),
 )
 
 DEPARTURES: dict[str, tuple[Departure, ...]] = {
