@@ -326,7 +326,7 @@ def machines() -> str:
     results = [json.loads(path.read_text("utf-8")) for path in RESULTS.glob("*.json")]
     versions = {f"{name} {version}" for result in results for name, version in result.get("versions", {}).items()}
     cpus = sorted({result["cpu"] for result in results if "cpu" in result})
-    return f"Measured on {', '.join(cpus)} with {', '.join(sorted(versions))}."
+    return f"Measured on {' and '.join(cpus)}, with {', '.join(sorted(versions))}."
 
 
 def fill(text: str) -> str:

@@ -79,7 +79,9 @@ def provenance() -> dict[str, Any]:
     commit = subprocess.run(["git", "rev-parse", "--short", "HEAD"], cwd=ROOT, capture_output=True, text=True)
     info = Path("/proc/cpuinfo")
     names = [x for x in info.read_text("utf-8").splitlines() if x.startswith("model name")] if info.exists() else []
-    return {"commit": commit.stdout.strip(), "cpu": names[0].split(": ")[1] if names else platform.processor()}
+    cpu = names[0].split(": ")[1] if names else platform.processor()
+    lack = "" if common.CPU_HAS_BFLOAT16 else " without bfloat16"  # a virtual machine's CPU may not name its model
+    return {"commit": commit.stdout.strip(), "cpu": cpu + lack}
 
 
 def learning_curve(folder: Path, points: int = 40, tag: str = "charts/episodic_return") -> list[list[float]]:
