@@ -234,6 +234,7 @@ EXPERIMENTS = {
         for env in ("Hopper", "HalfCheetah")
     },
     "dog-sac": Experiment(f"sac {DOG}", episodes=10, seeds=(1,)),
+    "dog-sac-long": Experiment(f"sac {DOG} --total-timesteps 1000000", episodes=10, seeds=(1,)),
     "dog-ppo": Experiment(f"ppo {DOG} {PPO_FOR_THE_DOG} --total-timesteps 4000000", episodes=10, seeds=(1,)),
     "dog-tdmpc2": Experiment(f"tdmpc2 {DOG} --total-timesteps 1000000", episodes=5, seeds=(1,)),
     "gail_sac-hopper": Experiment(f"gail_sac {HOPPER} --num-demos 4", "normalised", episodes=50),

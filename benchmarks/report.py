@@ -381,10 +381,10 @@ def plot_dog() -> None:
 
     figure = Figure((9, 3.2), layout="constrained")
     by_steps, by_time = figure.subplots(1, 2, sharey=True)
-    for name in filter(load, chosen_by(["dog"])):
+    for name in filter(load, ["dog-sac-long", "dog-ppo", "dog-tdmpc2"]):
         (result,) = load(name)
         steps, returns = np.transpose(result["curve"])
-        by_steps.plot(steps, returns, label=f"{name.removeprefix('dog-')}.py")
+        by_steps.plot(steps, returns, label=f"{name.split('-')[1]}.py")
         by_time.plot(steps / result["steps"] * result["seconds"] / 60, returns)
     by_steps.set(xlabel="env steps", ylabel="training return", xscale="log")
     by_steps.xaxis.set_major_formatter(EngFormatter(sep=""))
