@@ -222,7 +222,8 @@ def test_a_family_is_half_other_peoples_envs_and_its_flags_parse(family):
     assert len(family.unseen) == 4 and len({task.name for task in family.tasks + family.unseen}) >= 15
     importlib.import_module("benchmarks.tasks")  # which registers them
     listed_here = [task.env_id.removeprefix(OURS) for task in family.tasks if task.env_id.startswith(OURS)]
-    ours = [env_id for env_id in listed_here if "base" not in gym.spec(env_id).kwargs]  # the rest wrap others' envs
+    wrapped = {"base", "task"}  # the arguments that name an env of Gymnasium or of dm_control
+    ours = [env_id for env_id in listed_here if wrapped.isdisjoint(gym.spec(env_id).kwargs)]
     assert len(ours) <= len(family.tasks) / 2
     for task in family.tasks + family.unseen:
         for script, *flags in filter(None, [shlex.split(task.start), [family.scripts[0], *shlex.split(task.flags)]]):
